@@ -1,0 +1,51 @@
+/* A matrix of weights as a file holds it, dense or packed, and the changes adapters make to it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/dtype.h"
+
+enum plane {
+    PLANE_VALUES,        /* per row: elements, or blocks with their scales */
+    PLANE_ROW_SCALES,    /* per row: q8_row's and q8_2f's f16, q4tp's two f16, fp8's optional f32 */
+    PLANE_ROW_CODES,     /* per row: q4tp's group codes */
+    PLANE_COLUMN_SCALES, /* shared by all rows: q8_2f's f16 */
+    PLANE_COUNT,
+};
+
+/* A tensor [d0, d1, ...] is d0 rows of d1 * ... columns; a vector is one row. The planes belong
+ * to whoever opened the file, may have any alignment, and are NULL where absent. */
+struct stored {
+    const char *name; /* as diffusers or transformers names it */
+    enum dtype dtype;
+    int64_t rows, cols;
+    const void *plane[PLANE_COUNT];
+    float scale; /* multiplies every value; 1 but for scaled fp8 */
+};
+
+const char *dtype_name(enum dtype dtype);
+
+/* The size of one element; 0 for a packed type. */
+int dtype_bytes(enum dtype dtype);
+
+uint64_t stored_plane_bytes(const struct stored *matrix, enum plane plane);
+
+/* Rows [first, first + count), without a copy. */
+struct stored stored_rows(const struct stored *matrix, int64_t first, int64_t count);
+
+/* Write all values to out[rows][cols]. */
+void stored_expand(const struct stored *matrix, float *out);
+
+/* target += scale * (left x right), applied to an expanded copy and never to the file's bytes. */
+struct patch {
+    const char *target; /* a stored matrix's name */
+    enum { PATCH_LOW_RANK, PATCH_KRONECKER } product;
+    /* Dense. Low rank: [rows, rank] and [rank, cols]. Kronecker: [a, b] and [c, d], cols = b d. */
+    struct stored left, right;
+    int64_t first_row; /* the product's row that meets the target's row 0: for a fused qkv */
+    float scale;
+};
+
+/* Add the patch to values[count][cols], which are the target's rows from `first` on. */
+void patch_apply(const struct patch *patch, int64_t first, int64_t count, float *values);

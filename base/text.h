@@ -1,0 +1,23 @@
+/* Text from users and files. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* ST_INVALID unless the bytes are UTF-8 without a NUL. `what` names them: "the prompt". */
+enum status text_check(const void *bytes, size_t length, const char *what, struct error *err);
+
+/* Replace control characters and bytes that are not UTF-8 with '?', so that the text cannot
+ * forge a log line or drive a terminal. */
+void text_make_printable(char *text);
+
+bool text_starts_with(const char *text, const char *prefix);
+bool text_ends_with(const char *text, const char *suffix);
+
+/* Each takes the whole string or returns false. */
+bool text_to_u64(const char *text, uint64_t *value);
+bool text_to_double(const char *text, double *value);  /* finite values only */
+bool text_to_bytes(const char *text, uint64_t *bytes); /* "12G", "1.5GiB", "512m": powers of 1024 */

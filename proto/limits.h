@@ -1,0 +1,25 @@
+/* What any request may ask for. Workers, the orchestrator and the front ends all refuse here. */
+#pragma once
+
+#include "base/error.h"
+#include "proto/stage.pb-c.h"
+
+enum {
+    LIMIT_PROMPT_BYTES = 128 << 10,
+    LIMIT_SIDE = 8192,
+    LIMIT_PIXELS = 4096 * 4096,
+    LIMIT_STEPS = 1000,
+    LIMIT_ADAPTERS = 16,
+};
+
+/* `what` is "the prompt" or "the negative prompt". */
+enum status limits_check_prompt(ProtobufCBinaryData prompt, const char *what, struct error *err);
+
+/* A refusal names the nearest size that would do. */
+enum status limits_check_size(uint32_t width, uint32_t height, uint32_t multiple,
+                              struct error *err);
+
+/* Fill `sampling`'s absent values from the DiT worker's defaults, then check them all. The seed
+ * is left as it is. */
+enum status limits_settle_sampling(Bulkhead__Sampling *sampling, const Bulkhead__Description *dit,
+                                   struct error *err);

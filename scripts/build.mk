@@ -1,0 +1,42 @@
+# Set-up and static checks.
+VENV ?= build/venv
+PYTHON := $(VENV)/bin/python
+SOURCE_FOLDERS := base proto kernels worker client scripts tests
+C_FILES := $(shell find $(SOURCE_FOLDERS) -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+TIDY_FILES ?= $(filter %.c,$(C_FILES))
+
+.PHONY: packages test-packages venv format lint lint-c lint-python
+packages:
+	@scripts/install-packages.sh $(BUILD_PACKAGES)
+
+test-packages: packages
+	@scripts/install-packages.sh $(TEST_PACKAGES)
+
+BUILD_PACKAGES += gcc libc6-dev pkg-config libzmq3-dev libprotobuf-c-dev protobuf-c-compiler \
+                  libjansson-dev libutf8proc-dev
+TEST_PACKAGES += libcmocka-dev clang-format clang-tidy python3-venv
+
+venv: $(VENV)/installed
+$(VENV)/installed: tests/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	@touch $@
+
+format: venv
+	clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format .
+
+lint: lint-c lint-python
+
+lint-c: $(TIDY_FILES:%=$(BUILD)/tidy/%.ok)
+	@clang-format --dry-run --Werror $(C_FILES)
+
+$(BUILD)/tidy/%.ok: % .clang-tidy | $(GENERATED)
+	@mkdir -p $(@D)
+	@clang-tidy --quiet $< -- $(CPPFLAGS) -std=c11 2>$@.log || { cat $@.log; false; }
+	@touch $@
+
+lint-python: venv
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy

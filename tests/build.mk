@@ -1,0 +1,23 @@
+# Each tests/unit/NAME_test.c is a cmocka program, run from the top of the checkout. It may use
+# anything in UNIT_ARCHIVES and UNIT_LIBS, which the other build.mk files fill.
+UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/*_test.c))
+SUPPORT := $(BUILD)/ar/test-support.a
+$(SUPPORT): $(call objects,tests/support)
+
+.SECONDEXPANSION:
+$(BUILD)/tests/%_test: $(BUILD)/obj/tests/unit/%_test.o $(SUPPORT) $$(UNIT_ARCHIVES) $(COMMON)
+	@echo "  LD  $@"; mkdir -p $(@D)
+	@$(CC) $(LDFLAGS) -o $@ $< -Wl,--start-group $(filter %.a,$^) -Wl,--end-group \
+	    $(UNIT_LIBS) $(COMMON_LIBS) -lcmocka
+
+.PHONY: test test-unit test-system
+test: test-packages
+	@$(MAKE) --no-print-directory all $(UNIT_TESTS) lint $(CHECKS)
+	@$(MAKE) --no-print-directory test-unit
+	@$(MAKE) --no-print-directory test-system
+
+test-unit: $(UNIT_TESTS)
+	@set -e; for test in $^; do $$test; done
+
+test-system: all venv $$(TEST_PROGRAMS)
+	$(PYTHON) -m pytest -q --build $(BUILD) $(PYTEST_FLAGS)

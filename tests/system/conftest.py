@@ -1,0 +1,25 @@
+"""What every system test shares: the programs under test and the reference material."""
+
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", default=ROOT / "build", help="the build folder under test")
+
+
+@pytest.fixture(scope="session")
+def build(request):
+    return Path(request.config.getoption("--build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The published models' configs and tokenizers, which are not ours to commit."""
+    folder = ROOT.parent / "shared"
+    if not (folder / "models").is_dir():
+        pytest.skip("../shared is absent")
+    return folder

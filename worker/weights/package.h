@@ -1,0 +1,69 @@
+/* A model, however it is stored, presented as if it were a diffusers folder: components that
+ * each have a config and tensors under diffusers' and transformers' names. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+#include "base/stored.h"
+
+enum { TENSOR_MAX_RANK = 6 };
+
+/* Local paths; NULL where not given. The single parts override those of `model`. */
+struct package_source {
+    const char *model, *dit, *text_encoder, *vae, *tokenizer;
+};
+
+enum component_kind { COMPONENT_TEXT_ENCODER, COMPONENT_DIT, COMPONENT_VAE, COMPONENT_KINDS };
+
+struct tensor_shape {
+    int rank;
+    int64_t dims[TENSOR_MAX_RANK];
+};
+
+struct package;
+struct component;
+
+/* Everything that a package hands out is valid until package_close(). Weights are mapped, not
+ * read. Every failure names the file and, where there is one, the tensor. */
+enum status package_open(const struct package_source *source, struct package **out,
+                         struct error *err);
+void package_close(struct package *package);
+
+/* Opens the component's files on first use. ST_GONE if the package has no such component. */
+enum status package_component(struct package *package, enum component_kind kind,
+                              struct component **out, struct error *err);
+
+/* "ZImagePipeline", "Lumina2Pipeline" or "QwenImagePipeline"; NULL for a lone autoencoder. */
+const char *package_pipeline(const struct package *package);
+
+/* The scheduler's config, or NULL where the files hold none. */
+const json_t *package_scheduler(const struct package *package);
+
+/* Settings that the files recommend, or NULL: any of "steps", "guidance", "width", "height". */
+const json_t *package_defaults(const struct package *package);
+
+/* The tokenizer in the form of a tokenizer.json. */
+enum status package_tokenizer(struct package *package, const char **json, size_t *bytes,
+                              struct error *err);
+
+/* As config.json has it, or worked out from the tensors where there is none. The architecture
+ * is "_class_name", or "model_type" for a text encoder. */
+const json_t *component_config(const struct component *component);
+const char *component_path(const struct component *component);
+
+/* False if there is no such tensor. A text encoder's names have no "model." prefix. */
+bool component_shape(const struct component *component, const char *name, struct tensor_shape *out);
+
+/* Fails unless the tensor exists with this shape, dimensions of 1 aside. `out` has the rows and
+ * columns of the shape asked for. Marks the tensor as taken. */
+enum status component_take(struct component *component, const char *name,
+                           const struct tensor_shape *shape, struct stored *out, struct error *err);
+
+/* Mark the tensors whose names match an fnmatch() pattern as known and not needed. */
+void component_ignore(struct component *component, const char *pattern);
+
+/* Fails, listing some, if any tensor is neither taken nor ignored. */
+enum status component_check_all_taken(const struct component *component, struct error *err);
