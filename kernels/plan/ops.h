@@ -1,0 +1,159 @@
+/* The op set. Model code calls these as if they computed; they record nodes in a plan.
+ *
+ * A plan keeps its first error and ignores later ops, so model code checks nothing. An absent
+ * operand (a zeroed val, a NULL weight) drops its term. Any operand may be a view, and in f32 or
+ * the activation type. A result has the activation type unless its op says otherwise; all sums
+ * are in f32. */
+#pragma once
+
+#include "kernels/plan/weight.h"
+
+struct plan;
+
+/* [rows, cols] within a buffer. An image is channels-last, with rows = height * width. */
+typedef struct val {
+    int buffer; /* 0 is absent */
+    enum dtype dtype;
+    int rows, cols;
+    int row0, col0;
+    int width; /* of an image; else 0 */
+} val;
+
+/* Views cost nothing. */
+val view_rows(struct plan *p, val x, int first, int count);
+val view_cols(struct plan *p, val x, int first, int count);
+val view_image(struct plan *p, val x, int width);
+
+/* Ports are dense buffers that the host reads and writes, and that keep their bytes between runs.
+ * Each plan numbers its own from 0. An output has x's dtype. Ops never change an input. */
+enum { PLAN_MAX_PORTS = 12 };
+val plan_input(struct plan *p, int port, enum dtype dtype, int rows, int cols);
+void plan_output(struct plan *p, int port, val x);
+
+/* Names the nodes that follow, for error text. The name must outlive the plan. */
+void plan_label(struct plan *p, const char *name);
+
+enum activation { ACT_NONE, ACT_SILU, ACT_GELU_TANH, ACT_TANH };
+
+/* x * weight^T + bias. */
+struct linear {
+    const struct weight *weight, *bias;
+    bool f32; /* the result's dtype */
+};
+val op_linear(struct plan *p, val x, struct linear layer);
+
+/* Keeps x's dtype. */
+val op_act(struct plan *p, val x, enum activation act);
+
+/* [rows, 2n] to [rows, n]: act(first half) * second half. */
+val op_glu(struct plan *p, val x, enum activation act);
+
+enum norm_kind { NORM_NONE, NORM_RMS, NORM_LAYER };
+
+/* Along each row: x / sqrt(mean(x^2) + eps) * gain; a layer norm first takes the mean off. */
+struct norm {
+    enum norm_kind kind;
+    float eps;
+    const struct weight *gain;
+};
+
+/* act(norm(x) * (1 + scale) + shift). Scale and shift are f32 [1, cols]. */
+struct modulated {
+    struct norm norm;
+    val scale, shift;
+    enum activation act;
+};
+val op_norm(struct plan *p, val x, struct modulated how);
+
+/* x + gate * norm(h). The gate is f32 [1, cols]. Keeps x's image width. */
+struct branch {
+    struct norm norm;
+    val gate;
+};
+val op_residual(struct plan *p, val x, val h, struct branch how);
+
+/* A row of qkv holds `query` heads of q, then `kv` heads of k, then `kv` heads of v. */
+struct heads {
+    int query, kv, size;
+};
+
+/* RMS-normalise each head of q and k, where there are gains, then turn its pairs of values.
+ * `table` is f32 [rows, size]: the cosine and sine of pair 0, then of pair 1, and so on.
+ * Works in place: `qkv` is not to be used afterwards. */
+struct rope {
+    struct heads heads;
+    const struct weight *q_gain, *k_gain;
+    float eps;
+    bool halves; /* pair i is (i, i + size / 2) rather than (2i, 2i + 1) */
+};
+val op_qk_rope(struct plan *p, val qkv, val table, struct rope how);
+
+/* softmax(cap(q k^T * scale)) v, as [rows, query * size]. Query head h reads kv head
+ * h / (query / kv). Rows from `split` on are a second sequence, apart from the first. */
+struct attention {
+    struct heads heads;
+    int split; /* 0 for one sequence */
+    bool causal;
+    float scale;   /* 0 for 1 / sqrt(size) */
+    float softcap; /* cap(s) = softcap * tanh(s / softcap); 0 for none */
+};
+val op_attention(struct plan *p, val qkv, struct attention how);
+
+/* A convolution with zero padding that keeps the image's size, plus `add`. */
+struct conv {
+    const struct weight *kernel, *bias;
+    int dilation;    /* 0 for 1 */
+    bool upsample;   /* the input is first doubled, nearest neighbour */
+    bool downsample; /* stride 2, padded at the right and bottom only; the sides are even */
+    bool f32;        /* the result's dtype */
+};
+val op_conv2d(struct plan *p, val image, struct conv layer, val add);
+
+/* Over all rows and each group of cols / groups channels; then gain, bias and act. */
+struct group_norm {
+    int groups;
+    float eps;
+    const struct weight *gain, *bias;
+    enum activation act;
+};
+val op_group_norm(struct plan *p, val image, struct group_norm how);
+
+/* Between a fine image of `channels` and a coarse one of half the size. Channel c of the fine
+ * pixel (2y + dy, 2x + dx) goes with this channel of the coarse pixel (y, x):
+ *     (c * channel_step + (2 dy + dx) * corner_step + offset) / repeat
+ * PyTorch's pixel shuffle has steps 4 and 1; patches in the order (dy, dx, c) have 1 and
+ * `channels`. Going to coarse, the rule must be one to one. Keeps the dtype. */
+struct shuffle {
+    bool to_coarse;
+    int channels, channel_step, corner_step, offset;
+    int repeat; /* 0 for 1 */
+};
+val op_shuffle(struct plan *p, val image, struct shuffle how);
+
+/* Parts under, or beside, one another, in the first one's dtype. Empty parts are skipped. */
+val op_join_rows(struct plan *p, const val *parts, int count);
+val op_join_cols(struct plan *p, const val *parts, int count);
+
+/* `rows` copies of a vector. */
+val op_repeat(struct plan *p, const struct weight *vector, int rows);
+
+/* To DT_F32; to the activation type for DT_NONE; to DT_U8 as pixels, which is
+ * round-to-even(255 * clamp(x / 2 + 0.5, 0, 1)). */
+val op_convert(struct plan *p, val x, enum dtype dtype);
+
+/* g = negative + scale * (positive - negative), with `settings` f32 [1, 2] = (scale, limit).
+ * g is then multiplied by a ratio r = |positive| / |g| of L2 norms, or left alone where |g| is 0.
+ * All f32. */
+enum guide_norm {
+    GUIDE_PLAIN,     /* no ratio */
+    GUIDE_CAP_WHOLE, /* min(1, limit * r), over the whole tensor */
+    GUIDE_EACH_ROW,  /* r, over each row */
+    GUIDE_EACH_LINE, /* r, over each channel of each line of an image */
+};
+val op_guide(struct plan *p, val positive, val negative, val settings, enum guide_norm norm);
+
+/* factors[0] * a + factors[1] * b. `factors` is [1, 2], or [rows, 2] for a pair a row. All f32. */
+val op_mix(struct plan *p, val a, val b, val factors);
+
+/* i32 [1, 1]: 1 if any value of x is infinite or NaN, else 0. */
+val op_non_finite(struct plan *p, val x);

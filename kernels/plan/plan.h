@@ -1,0 +1,116 @@
+/* A recorded plan, as executors read it: nodes in running order, over buffers in one arena. */
+#pragma once
+
+#include "base/error.h"
+#include "kernels/plan/ops.h"
+
+enum { PLAN_ALIGN_BYTES = 256 };
+
+/* Each with its node's in[] and `as` member. ops.h has the arithmetic. */
+enum op {
+    OP_LINEAR,     /* x; linear */
+    OP_ACT,        /* x; act */
+    OP_GLU,        /* x; act */
+    OP_NORM,       /* x, h, gate, scale, shift; norm */
+    OP_QK_ROPE,    /* qkv, which is also `out`, table; rope */
+    OP_ATTENTION,  /* qkv; attention, with its scale filled in */
+    OP_CONV2D,     /* image, add; conv, with its dilation filled in */
+    OP_GROUP_NORM, /* image; group_norm */
+    OP_SHUFFLE,    /* image; shuffle, with its repeat filled in */
+    OP_COPY,       /* x, converted to out's dtype, which may be u8 pixels or fp8 */
+    OP_REPEAT,     /* nothing; vector */
+    OP_GUIDE,      /* positive, negative, settings; guide */
+    OP_MIX,        /* a, b, factors */
+    OP_NON_FINITE, /* x */
+    OP_COUNT,
+};
+
+/* OP_NORM is a residual, a norm, or one and then the other:
+ *     sum = x + gate * branch(h)                     if h is present; else x stands for it
+ *     out = act(norm(sum) * (1 + scale) + shift)     if out is present */
+enum { NORM_X, NORM_H, NORM_GATE, NORM_SCALE, NORM_SHIFT, NODE_MAX_INPUTS };
+
+struct node {
+    enum op op;
+    const char *label;
+    val in[NODE_MAX_INPUTS];
+    val out;
+    val sum; /* OP_NORM's */
+    /* f32 [rows, 1]. An fp8 value times its row's scale is the real one; the scale is the row's
+     * largest magnitude over 448. `in_scale` is OP_LINEAR's; OP_NORM, OP_GLU, OP_ACT and OP_COPY
+     * can write fp8. */
+    val in_scale, out_scale;
+    union {
+        struct {
+            struct linear layer;
+            enum activation act; /* applied to the result */
+            bool glu;            /* the result goes through op_glu(act) instead */
+        } linear;
+        enum activation act;
+        struct {
+            struct norm branch, norm;
+            enum activation act;
+        } norm;
+        struct rope rope;
+        struct attention attention;
+        struct conv conv;
+        struct group_norm group_norm;
+        struct shuffle shuffle;
+        const struct weight *vector;
+        enum guide_norm guide;
+    } as;
+    uint64_t scratch_offset, scratch_bytes; /* in the arena; its own while it runs */
+};
+
+struct buffer {
+    enum dtype dtype;
+    int rows, cols; /* dense, so `cols` is the row stride of every val in it */
+    bool is_port;
+    uint64_t offset; /* in the ports' memory or in the arena; PLAN_ALIGN_BYTES-aligned */
+};
+
+/* What an executor can do, which steers the passes. The callbacks may be NULL. */
+struct caps {
+    enum dtype activation; /* DT_F32 or DT_BF16 */
+    bool fp8;              /* products take fp8 operands, unless their weight is sensitive */
+    const void *context;
+    /* Whether to run this OP_LINEAR with its act or glu in the product's epilogue. */
+    bool (*fuses)(const void *context, const struct plan *plan, const struct node *linear);
+    uint64_t (*scratch_bytes)(const void *context, const struct plan *plan,
+                              const struct node *node);
+};
+
+struct plan {
+    struct caps caps;
+    struct node *nodes;
+    struct buffer *buffers;
+    int node_count, buffer_count, node_room, buffer_room;
+    val ports[PLAN_MAX_PORTS];
+    uint64_t arena_bytes, port_bytes; /* known after plan_finish() */
+    const char *label;
+    struct error error; /* the first one */
+};
+
+void plan_begin(struct plan *plan, const struct caps *caps);
+
+/* Report the first error of recording, or run the passes and lay out memory. Apart from
+ * OP_QK_ROPE, no node's outputs then overlap its inputs. */
+enum status plan_finish(struct plan *plan, struct error *err);
+void plan_release(struct plan *plan);
+
+/* In elements. */
+static inline int64_t val_stride(const struct plan *plan, val x)
+{
+    return plan->buffers[x.buffer].cols;
+}
+
+/* Of x's first element, in bytes from the start of the arena or, for a port, the ports' memory. */
+uint64_t val_offset(const struct plan *plan, val x);
+
+/* The weights that a node reads; returns how many. */
+enum { NODE_MAX_WEIGHTS = 2 };
+int node_weights(const struct node *node, const struct weight *out[NODE_MAX_WEIGHTS]);
+
+/* For profiles: "linear", "attention"; and the multiplications and additions of its products. */
+const char *op_name(enum op op);
+double node_flops(const struct node *node);

@@ -1,0 +1,32 @@
+/* A model's weights as plans and executors see them. The model owns them; an executor keeps
+ * whatever copies it needs under their ids. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/stored.h"
+
+enum { WEIGHT_MAX_PARTS = 3 };
+
+enum weight_role {
+    WEIGHT_VECTOR, /* a gain, bias or token; used in f32. Parts are joined end to end. */
+    WEIGHT_MATRIX, /* [out, in]. Parts, which may differ in dtype, are joined row under row. */
+    WEIGHT_KERNEL, /* [out, in * side * side] in PyTorch's order; one part */
+};
+
+struct weight {
+    int id;    /* its index in the set */
+    int block; /* a block's weights are resident or streamed together */
+    enum weight_role role;
+    int64_t rows, cols; /* of all parts together; a vector is one row */
+    int side;           /* of a kernel: 1 or 3 */
+    bool sensitive;     /* a matrix that stays in bf16 under fp8 */
+    int parts;
+    struct stored part[WEIGHT_MAX_PARTS];
+};
+
+/* Ordered by block. A plan's nodes use each block in one unbroken stretch. */
+struct weight_set {
+    struct weight **weights;
+    int count, blocks;
+};

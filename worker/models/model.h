@@ -1,0 +1,143 @@
+/* The three kinds of model, as the stages use them. A model takes its weights from a package,
+ * which must outlive it, and records plans. It never meets a device.
+ *
+ * Opening checks every config value, tensor name and shape, and reads next to no weights. Plans
+ * depend only on the arguments of their record function. */
+#pragma once
+
+#include "kernels/plan/ops.h"
+#include "worker/weights/package.h"
+
+/* ---- Text encoders ---- */
+
+/* How a family's pipeline turns a prompt into the tokens that it encodes. */
+struct prompt_format {
+    const char *prefix, *suffix;
+    const char *negative_prefix;  /* in place of `prefix` */
+    const char *default_negative; /* stands for an empty one */
+    int skipped_tokens;           /* encoded, but left out of the embedding */
+    int max_tokens;               /* of the embedding; the templated text is cut to fit */
+};
+
+struct text_encoder {
+    struct weight_set weights;
+    struct prompt_format format;
+    int width, head_size, vocabulary;
+};
+
+enum {
+    TEXT_EMBEDDINGS, /* f32 [tokens, width], from text_encoder_inputs() */
+    TEXT_ROPE,       /* f32 [tokens, head_size], likewise */
+    TEXT_HIDDEN,     /* out: f32 [tokens, width] */
+};
+
+enum status text_encoder_open(struct package *package, struct text_encoder **out,
+                              struct error *err);
+void text_encoder_close(struct text_encoder *encoder);
+void text_encoder_record(const struct text_encoder *encoder, struct plan *p, int tokens);
+
+/* The embedding table stays in its file: a prompt needs few of its rows. Ids are in range. */
+void text_encoder_inputs(const struct text_encoder *encoder, const int32_t *ids, int tokens,
+                         float *embeddings, float *rope);
+
+/* ---- Diffusion transformers ---- */
+
+/* One forward pass: a latent under one prompt, or under two for guidance. */
+struct dit_shape {
+    int height, width; /* of the latent; even */
+    int prompts;       /* 1 or 2 */
+    int tokens[2];
+};
+
+/* The sampler's side of a family. */
+struct sampling_style {
+    int steps, width, height; /* defaults, like the next two */
+    double guidance, cfg_normalization;
+    double guidance_off;    /* op_guide()'s scale is guidance + 1 - guidance_off */
+    enum guide_norm norm;   /* used when cfg_normalization is not 0 */
+    bool norm_over_patches; /* op_guide() sees a row per 2x2 patch */
+    bool truncates_by_step; /* cfg_truncation is compared with (step + 1) / steps, not 1 - sigma */
+    bool negated;           /* the model gives minus the velocity */
+    /* The schedule: a static shift, or with `dynamic` exp() of a line through two points. */
+    double shift;
+    bool dynamic;
+    double base_shift, max_shift;
+    int base_patches, max_patches;
+    double terminal; /* the last sigma is stretched to this; 0 for no stretch */
+};
+
+enum { TIME_FEATURES = 256 };
+
+/* The time plan gives every step's modulation at once. */
+enum {
+    TIME_INPUT,      /* f32 [steps, TIME_FEATURES], from dit->time_features() */
+    TIME_MODULATION, /* out: f32 [steps, any] */
+};
+
+/* The caption plan runs once for each prompt. */
+enum {
+    CAPTION_EMBEDDING, /* f32 [tokens, embedding_width] */
+    CAPTION_ROPE,      /* from dit->caption_rope(); absent in some families */
+    CAPTION_TOKENS,    /* out: any shape */
+};
+
+/* The forward plan runs at each step. */
+enum {
+    FORWARD_LATENT,     /* f32 [height * width, latent_channels] */
+    FORWARD_MODULATION, /* one row of TIME_MODULATION */
+    FORWARD_ROPE,       /* from dit->forward_rope() */
+    FORWARD_CAPTION,    /* CAPTION_TOKENS; the second prompt's at FORWARD_CAPTION + 1 */
+    FORWARD_OUTPUT = FORWARD_CAPTION + 2, /* out: as FORWARD_LATENT; the second prompt's at + 1 */
+};
+
+struct dit {
+    const char *family; /* "z-image", "lumina2" or "qwen-image" */
+    struct weight_set weights;
+    struct sampling_style style;
+    int latent_channels, embedding_width, max_tokens;
+    int max_side; /* of the latent, where the positions end */
+
+    void (*record_time)(const struct dit *dit, struct plan *p, int steps);
+    void (*record_caption)(const struct dit *dit, struct plan *p, int tokens);
+    void (*record_forward)(const struct dit *dit, struct plan *p, const struct dit_shape *shape);
+
+    /* Each fills the whole of its f32 port. */
+    void (*time_features)(const struct dit *dit, float sigma, float *row);
+    void (*caption_rope)(const struct dit *dit, int tokens, float *table);
+    void (*forward_rope)(const struct dit *dit, const struct dit_shape *shape, float *table);
+};
+
+enum status dit_open(struct package *package, struct dit **out, struct error *err);
+void dit_close(struct dit *dit);
+
+/* ---- Autoencoders ---- */
+
+/* Images here are vals with a width. A decoder comes in two parts, so that a large picture's tail
+ * can run in pieces: the trunk takes the sampler's normalised f32 latent and does whatever looks
+ * at the whole image (attention), at low resolution; the tail goes on to f32 pixels in about
+ * [-1, 1]. */
+struct vae {
+    const char *name; /* "flux", "flux2", "qwen-image", "qwen-image-2.1" or "primal" */
+    struct weight_set weights;
+    int latent_channels, image_channels;
+    int latent_scale;  /* pixels along one latent cell */
+    int size_multiple; /* of a picture's sides, in pixels */
+    int tail_scale;    /* pixels along one cell of the trunk's result */
+    /* A pixel depends only on the trunk's cells within this many of its own; 0 if a group norm
+     * makes it depend on all. */
+    int tail_reach;
+
+    val (*trunk)(const struct vae *vae, struct plan *p, val latent);
+    val (*tail)(const struct vae *vae, struct plan *p, val features);
+
+    /* f32 RGB in [-1, 1] to f32 moments. NULL where the files hold no encoder that we can run. */
+    val (*encode)(const struct vae *vae, struct plan *p, val image);
+
+    /* On the host: moments [cells][any] to the normalised latent [latent_channels][cells], which
+     * is the mean plus the deviation times `noise`, if that is given in the latent's layout. */
+    void (*sample)(const struct vae *vae, const float *moments, const float *noise, size_t cells,
+                   float *latent);
+};
+
+enum status vae_open(struct package *package, struct vae **out, struct error *err);
+void vae_close(struct vae *vae);
