@@ -1,0 +1,61 @@
+#include "client/orchestrator/flags.h"
+
+#include <string.h>
+
+#include "base/size.h"
+
+const struct serve_flag serve_flags[] = {
+    { "--model", "[NAME=]MODEL", FLAG_SHARED, "a folder, a file, a hub name or demo; repeatable" },
+    { "--dit", "FILE", FLAG_SHARED, "the DiT's weights, in place of the model's" },
+    { "--text-encoder", "FILE", FLAG_SHARED, "the text encoder's weights, likewise" },
+    { "--vae", "FILE", FLAG_SHARED, "the autoencoder's weights, likewise" },
+    { "--tokenizer", "FILE", FLAG_SHARED, "tokenizer.json, likewise" },
+    { "--device", "LIST", FLAG_SHARED, "auto (the default), all, or a list of cpu and cuda:N" },
+    { "--worker", "STAGE@DEVICE", FLAG_SHARED, "place text, dit or vae by hand; repeatable" },
+    { "--precision", "NAME", FLAG_SHARED | FLAG_WORKERS, "auto (the default), f32, bf16 or fp8" },
+    { "--vram", "SIZE", FLAG_SHARED, "the ceiling on each card's memory (default: what is free)" },
+    { "--shm", "SIZE", FLAG_SHARED, "the ceiling on shared memory (default: what is free)" },
+    { "--threads", "N", FLAG_SHARED | FLAG_WORKERS, "threads of each CPU worker" },
+    { "--no-cudnn", NULL, FLAG_SHARED | FLAG_WORKERS, "do not use cuDNN" },
+    { "--portable-kernels", NULL, FLAG_SHARED | FLAG_WORKERS, "use no kernel tuned to one card" },
+    { "--no-cpu-fallback", NULL, FLAG_SHARED, "fail a job rather than move it to the CPU" },
+    { "--spare", NULL, FLAG_SHARED, "keep a warm process ready to replace each DiT worker" },
+    { "--split-guidance", NULL, FLAG_SHARED, "run a guided step's halves on two DiT workers" },
+    { "--prompt-cache", "N", FLAG_SHARED, "prompts whose embeddings are kept (default 64)" },
+    { "--deadline", "SECONDS", FLAG_SHARED, "fail any job that takes longer" },
+    { "--patience", "FACTOR", FLAG_SHARED, "scale the time after which a worker counts as hung" },
+    { "--lora-dir", "FOLDER", FLAG_SHARED, "the adapters that jobs may name" },
+    { "--alias", "NAME=MODEL", 0, "another name for a served model; repeatable" },
+    { "--bind", "ENDPOINT", 0, "where clients connect (default: a socket private to the user)" },
+    { "--queue", "N", 0, "jobs that may wait before more are refused (default 256)" },
+    { "--log-json", NULL, FLAG_WORKERS | FLAG_HTTP | FLAG_FARM, "log one JSON object a line" },
+    { "--private", NULL, 0, "serve the parent process: be quiet, take adapter paths, end with it" },
+    { "--worker-program", "FILE", 0, "start this program in place of bulkhead-worker" },
+    { "--http", "ADDRESS", FLAG_HTTP, "also serve the OpenAI images API, at HOST:PORT" },
+    { "--farm", "URL", FLAG_FARM, "also take jobs from a NATS server" },
+};
+
+const size_t serve_flag_count = COUNT_OF(serve_flags);
+
+const struct serve_flag *serve_flag_find(const char *word)
+{
+    size_t length = strcspn(word, "=");
+
+    for (size_t i = 0; i < serve_flag_count; i++)
+        if (strlen(serve_flags[i].name) == length && !memcmp(serve_flags[i].name, word, length))
+            return &serve_flags[i];
+    return NULL;
+}
+
+void serve_flags_print(FILE *out, bool only_shared)
+{
+    for (const struct serve_flag *flag = serve_flags; flag < serve_flags + serve_flag_count;
+         flag++) {
+        char usage[64];
+
+        if (only_shared && !(flag->takers & FLAG_SHARED))
+            continue;
+        snprintf(usage, sizeof usage, "%s %s", flag->name, flag->value ? flag->value : "");
+        fprintf(out, "  %-24s %s\n", usage, flag->help);
+    }
+}
