@@ -30,12 +30,17 @@ const char *dtype_name(enum dtype dtype);
 int dtype_bytes(enum dtype dtype);
 
 uint64_t stored_plane_bytes(const struct stored *matrix, enum plane plane);
+uint64_t stored_bytes(const struct stored *matrix); /* of all planes */
 
 /* Rows [first, first + count), without a copy. */
 struct stored stored_rows(const struct stored *matrix, int64_t first, int64_t count);
 
 /* Write all values to out[rows][cols]. */
 void stored_expand(const struct stored *matrix, float *out);
+
+/* Write `count` values of one row. In a type with blocks, `col` and `count` are multiples of 8. */
+void stored_expand_span(const struct stored *matrix, int64_t row, int64_t col, int64_t count,
+                        float *out);
 
 /* target += scale * (left x right), applied to an expanded copy and never to the file's bytes. */
 struct patch {
