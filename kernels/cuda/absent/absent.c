@@ -1,0 +1,22 @@
+/* The CUDA executor of a build that found no CUDA headers. */
+#include "kernels/plan/executor.h"
+
+static enum status absent(struct error *err)
+{
+    return fail(err, ST_NO_DRIVER,
+                "this build has no GPU support: install the CUDA toolkit and build again");
+}
+
+enum status cuda_executor_open(const struct executor_options *options,
+                               const struct weight_set *weights, struct executor **out,
+                               struct error *err)
+{
+    (void)options, (void)weights, (void)out;
+    return absent(err);
+}
+
+enum status cuda_survey(struct cuda_survey *out, struct error *err)
+{
+    *out = (struct cuda_survey){ 0 };
+    return absent(err);
+}

@@ -1,0 +1,19 @@
+# Only the toolkit's headers are needed to build; its libraries are found at run time.
+# `make CUDA_HOME=` builds without GPU support.
+cuda_with_headers = $(if $(wildcard $(1)/include/cublasLt.h),$(if $(wildcard $(1)/include/nvrtc.h),$(1)))
+CUDA_HOME ?= $(firstword $(foreach folder,/usr/local/cuda /opt/cuda /usr,$(call cuda_with_headers,$(folder))))
+HAVE_CUDA := $(if $(CUDA_HOME),$(call cuda_with_headers,$(CUDA_HOME)))
+
+ifneq ($(HAVE_CUDA),)
+CPPFLAGS += -idirafter $(CUDA_HOME)/include -DCUDA_FOLDER='"$(CUDA_HOME)"'
+KERNEL_SOURCES := $(sort $(wildcard kernels/cuda/device/* base/dtype.h base/codec*.h))
+CUDA_OBJECTS := $(call objects,kernels/cuda) $(BUILD)/obj/kernel_sources.o
+
+$(BUILD)/obj/kernel_sources.o: kernels/cuda/embed.sh kernels/cuda/device $(KERNEL_SOURCES)
+	@mkdir -p $(@D)
+	@$< $(KERNEL_SOURCES) | $(CC) $(CPPFLAGS) $(CFLAGS) -x c -c -o $@ -
+else
+CUDA_OBJECTS := $(call objects,kernels/cuda/absent)
+endif
+
+$(BUILD)/ar/worker.a: $(CUDA_OBJECTS)

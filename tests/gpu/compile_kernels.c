@@ -1,0 +1,80 @@
+/* Compile every kernel for each architecture that we support. Needs NVRTC but no card.
+ *
+ * A kernel file lists the variants to try in lines such as
+ *     // variant: HEAD=128 CAUSAL=1
+ *     // variant for sm_90: STAGES=4
+ * and is compiled once, as it stands, if it lists none.
+ *
+ * usage: compile_kernels CACHE_FOLDER [FILE.cu] */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "base/text.h"
+#include "kernels/cuda/compiler.h"
+#include "kernels/cuda/driver.h"
+
+enum { MAX_VARIANTS = 1024 };
+
+static struct variant {
+    struct recipe recipe;
+    char defines[256];
+} variants[MAX_VARIANTS];
+static int variant_count;
+
+static void add_variant(const char *name, const char *defines, long only)
+{
+    static const int capabilities[] = { 80, 89, 90, 120 };
+
+    for (size_t i = 0; i < COUNT_OF(capabilities); i++) {
+        if (only && only != capabilities[i])
+            continue;
+        if (variant_count == MAX_VARIANTS)
+            abort();
+        struct variant *variant = &variants[variant_count++];
+        snprintf(variant->defines, sizeof variant->defines, "%.*s", (int)strcspn(defines, "\n"),
+                 defines);
+        variant->recipe = (struct recipe){ name, variant->defines, capabilities[i] };
+    }
+}
+
+static void add_file(const char *name, const char *text)
+{
+    static const char mark[] = "// variant", only[] = "// variant for sm_";
+
+    if (!strstr(text, mark))
+        add_variant(name, "", 0);
+    for (const char *at = strstr(text, mark); at; at = strstr(at + 1, mark))
+        add_variant(name, strchr(at, ':') + 1,
+                    text_starts_with(at, only) ? strtol(at + strlen(only), NULL, 10) : 0);
+}
+
+int main(int argc, char **argv)
+{
+    struct error missing;
+    int failures = 0;
+
+    if (nvrtc_load(&missing) != ST_OK) {
+        printf("kernels not compiled: %s\n", missing.text);
+        return 0;
+    }
+    for (const struct source *source = kernel_sources; source->path; source++) {
+        const char *name = strrchr(source->path, '/') + 1;
+        if (argc > 2 ? !strcmp(name, argv[2]) : text_ends_with(name, ".cu"))
+            add_file(name, source->text);
+    }
+#pragma omp parallel for schedule(dynamic) reduction(+ : failures)
+    for (int i = 0; i < variant_count; i++) {
+        struct cubin cubin;
+        struct error err;
+        if (cubin_get(&variants[i].recipe, argc > 1 ? argv[1] : NULL, &cubin, &err) == ST_OK) {
+            free(cubin.bytes);
+        } else {
+            fprintf(stderr, "%s\n", err.text);
+            failures++;
+        }
+    }
+    printf("%d of %d kernel variants compiled\n", variant_count - failures, variant_count);
+    return failures != 0;
+}
