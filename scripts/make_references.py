@@ -1,0 +1,247 @@
+"""Make tests/data: small random models that diffusers saved, and what diffusers makes of them."""
+
+import argparse
+import copy
+import dataclasses
+import json
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import peft
+import torch
+from PIL import Image
+from reference import autoencoders, weights
+from reference.catalogue import CASES, MODELS, Case, SmallModel
+from reference.families import FAMILIES, load_pipeline, quieten
+from reference.geometries import COMPONENTS
+from reference.metrics import psnr_db, relative_error
+from reference.primal import Primal
+from reference.vocabulary import sample_tokenizer, split_tokenizer_file
+from safetensors.torch import save_file
+
+DATA = Path(__file__).resolve().parents[1] / "tests" / "data"
+MOST_CLIPPED_SHARE = 0.05
+
+
+def seed_of(*names: str) -> int:
+    return zlib.crc32("/".join(names).encode())
+
+
+def coarsen(model: torch.nn.Module) -> None:
+    """Leave the large 16-bit matrices a few dozen values each, so that they compress."""
+    for tensor in weights.float_tensors(model).values():
+        if tensor.numel() >= 16384:
+            step = tensor.std() / 3
+            tensor.div_(step).round_().mul_(step)
+
+
+def write_config_as_transformers_4(path: Path) -> None:
+    config = json.loads(path.read_text())
+    config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    config["torch_dtype"] = config.pop("dtype")
+    del config["layer_types"]
+    config |= {"rope_scaling": None, "transformers_version": "4.51.0"}
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def save_pipeline(name: str, model: SmallModel, folder: Path) -> None:
+    geometry = model.geometry
+    tokenizer = sample_tokenizer(geometry.family)
+    parts = {part: geometry.component(part, tokenizer) for part in COMPONENTS}
+    for part, module in parts.items():
+        weights.randomise(module, seed_of(name, part))
+    weights.expose(parts["vae"], 1.4 * torch.randn(16, 8, 8))
+    for module, dtype in zip(parts.values(), model.stored, strict=True):
+        if dtype != torch.float32:
+            coarsen(module)
+        module.to(dtype)
+    shutil.rmtree(folder, ignore_errors=True)
+    geometry.pipeline(tokenizer, **parts).save_pretrained(folder, max_shard_size=model.shard_size)
+    if name == "z-image-awkward":
+        write_config_as_transformers_4(folder / "text_encoder" / "config.json")
+    if name == "qwen-image":
+        split_tokenizer_file(folder / "tokenizer")
+
+
+def save_lora(name: str, model: SmallModel, data: Path) -> None:
+    pipe = load_pipeline(data / "models" / name, torch.float32)
+    targets = [
+        path
+        for path, module in pipe.transformer.named_modules()
+        if isinstance(module, torch.nn.Linear) and path.endswith(model.lora_targets)
+    ]
+    pipe.transformer.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=targets))
+    tensors = peft.get_peft_model_state_dict(pipe.transformer)
+    for key, tensor in tensors.items():
+        weights.fill(key, tensor, torch.Generator().manual_seed(seed_of(name, key)))
+    halved = {key: (tensor / 2).to(torch.bfloat16) for key, tensor in tensors.items()}
+    pipe.save_lora_weights(data / "loras", halved, weight_name=f"{name}.safetensors")
+
+
+def save_inputs(folder: Path) -> None:
+    """A picture, and a mask whose edges cut through latent cells and hold greys near 128."""
+    y, x = np.mgrid[:48, :80]
+    picture = np.stack([3 * x, 128 + 120 * np.sin(x * y / 90), 255 * ((x // 9 + y // 7) % 2)], -1)
+    Image.fromarray(picture.astype(np.uint8)).save(folder / "picture.png")
+    mask = np.clip(128 + 8 * (19 - np.hypot(x - 35, y - 21)), 0, 255)
+    Image.fromarray(mask.astype(np.uint8)).save(folder / "mask.png")
+
+
+def save_picture(pixels: np.ndarray, path: Path) -> None:
+    clipped = np.isin(pixels, (0, 255)).mean()
+    if clipped > MOST_CLIPPED_SHARE or pixels.std() < 20:
+        raise ValueError(f"{path.name} is {clipped:.0%} clipped, deviation {pixels.std():.0f}")
+    Image.fromarray(pixels).save(path, optimize=True)
+
+
+def load_case(case: Case, data: Path, dtype: torch.dtype) -> Any:
+    pipe = load_pipeline(data / "models" / case.model, dtype)
+    if case.lora_scale is not None:
+        pipe.load_lora_weights(
+            data / "loras", weight_name=f"{case.model}.safetensors", adapter_name="lora"
+        )
+        pipe.set_adapters("lora", case.lora_scale)
+    return pipe
+
+
+def render_from_picture(case: Case, data: Path) -> dict[str, Any]:
+    family = FAMILIES[MODELS[case.model].geometry.family]
+    assert family.image_pipelines
+    components = load_case(case, data, torch.float32).components
+    pipe = getattr(diffusers, family.image_pipelines[case.masked])(**components)
+    picture, mask = (Image.open(data / "inputs" / name) for name in ("picture.png", "mask.png"))
+    masking = {"mask_image": mask} if case.masked else {}
+    image = family.render(pipe, case.request, image=picture, strength=case.strength, **masking)
+    if case.masked:  # Bulkhead keeps the pixels outside the mask; the pipeline only their latents
+        image = Image.composite(image, picture, mask.point(lambda grey: 255 * (grey >= 128)))
+    image.save(data / "expected" / f"{case.name}.png", optimize=True)
+    entry = {"image": "inputs/picture.png", "strength": case.strength}
+    return entry | ({"mask": "inputs/mask.png"} if case.masked else {})
+
+
+def render_from_noise(case: Case, data: Path) -> dict[str, Any]:
+    family, request = FAMILIES[MODELS[case.model].geometry.family], case.request
+
+    def run_stages(pipe: Any) -> tuple[list[torch.Tensor], torch.Tensor, np.ndarray]:
+        embeddings = family.embed(pipe, request)
+        latent = family.denoise(pipe, request, embeddings)
+        return embeddings, latent, autoencoders.to_pixels(autoencoders.decode(pipe.vae, latent))
+
+    pipe = load_case(case, data, torch.float32)
+    pixels = np.asarray(family.render(pipe, request))
+    embeddings, latent, staged = run_stages(pipe)
+    if psnr_db(staged, pixels) < 70:
+        raise ValueError(f"{case.name}: the stages, run one by one, differ from the pipeline")
+    save_picture(pixels, data / "expected" / f"{case.name}.png")
+    stages = dict(zip(("prompt", "negative"), embeddings, strict=False)) | {"latent": latent}
+    save_tensors(stages, data / "expected" / f"{case.name}.safetensors")
+    rounded = run_stages(load_case(case, data, torch.bfloat16))[2]
+    return {"bf16_psnr_db": round(psnr_db(rounded, pixels), 2)}
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+
+
+def make_case(case: Case, data: Path) -> dict[str, Any]:
+    settings = {k: v for k, v in dataclasses.asdict(case.request).items() if v is not None}
+    entry = {"name": case.name, "model": f"models/{case.model}"} | settings
+    entry["seed"] = str(case.request.seed)  # some exceed what JSON parsers hold
+    if case.lora_scale is not None:
+        entry |= {"lora": f"loras/{case.model}.safetensors", "lora_scale": case.lora_scale}
+    return entry | (render_from_noise if case.strength is None else render_from_picture)(case, data)
+
+
+def lone_autoencoders() -> dict[str, tuple[Any, tuple[int, int, int]]]:
+    """Each with the shape of its test latent."""
+    flux2 = {"block_out_channels": [8, 8, 16, 16], "norm_num_groups": 4, "layers_per_block": 1}
+    narrow = flux2 | {"decoder_block_out_channels": [4, 8, 12, 12]}
+    qwen21 = diffusers.AutoencoderKLQwenImage21(base_dim=2, decoder_base_dim=3, num_res_blocks=1)
+    return {
+        "flux2-vae": (diffusers.AutoencoderKLFlux2(**flux2), (128, 3, 5)),
+        "flux2-vae-narrow": (diffusers.AutoencoderKLFlux2(**narrow), (128, 4, 3)),
+        "qwen-image-2.1-vae": (qwen21, (64, 3, 5)),
+        "primal-vae.safetensors": (Primal(2, [4, 8, 12, 8], [4, 1, 2, 3]), (2, 24, 40)),
+    }
+
+
+def save_autoencoder(name: str, vae: Any, shape: tuple[int, int, int], path: Path) -> None:
+    weights.randomise(vae.eval(), seed_of(name))
+    weights.expose(vae, torch.randn(shape))
+    if isinstance(vae, Primal):
+        save_file(vae.state_dict(), path)
+    else:
+        vae.to(torch.bfloat16).save_pretrained(path)
+        vae.float()
+
+
+def make_autoencoder_case(
+    name: str, model: str, vae: Any, shape: tuple[int, int, int], data: Path
+) -> dict[str, Any]:
+    rounded = copy.deepcopy(vae).to(torch.bfloat16)
+    latent = torch.randn(shape, generator=torch.Generator().manual_seed(seed_of(name)))
+    pixels, rough = (autoencoders.to_pixels(autoencoders.decode(v, latent)) for v in (vae, rounded))
+    save_tensors({"latent": latent}, data / "inputs" / f"{name}.safetensors")
+    save_picture(pixels, data / "expected" / f"{name}.png")
+    entry = {"name": name, "model": model, "bf16_psnr_db": round(psnr_db(rough, pixels), 2)}
+    if not name.startswith(("flux2", "qwen-image-2.1")):
+        picture = np.asarray(Image.open(data / "inputs" / "picture.png"))
+        encoded, coarse = (autoencoders.encode(v, picture) for v in (vae, rounded))
+        save_tensors({"latent": encoded}, data / "expected" / f"{name}.safetensors")
+        entry["bf16_encode_error"] = round(relative_error(coarse.numpy(), encoded.numpy()), 5)
+    return entry
+
+
+def make_autoencoder_cases(data: Path) -> list[dict[str, Any]]:
+    entries = []
+    for name in MODELS:
+        vae = load_pipeline(data / "models" / name, torch.float32).vae
+        model = f"models/{name}/vae"
+        entries.append(make_autoencoder_case(f"{name}-vae", model, vae, (16, 6, 10), data))
+    for file, (vae, shape) in lone_autoencoders().items():
+        name = file.removesuffix(".safetensors")
+        save_autoencoder(name, vae, shape, data / "models" / file)
+        entries.append(make_autoencoder_case(name, f"models/{file}", vae, shape, data))
+    return entries
+
+
+def save_noise(path: Path) -> None:
+    """`SEED/COUNT` is a generator's first draw, and `SEED/COUNT/second` its next."""
+    tensors = {}
+    for seed in (0, 42, 2**32 + 7, 2**63 - 1, 2**64 - 1):
+        for count in (1, 5, 15, 16, 17, 31, 64, 1000):
+            generator = torch.Generator("cpu").manual_seed(seed)
+            tensors[f"{seed}/{count}"] = torch.randn(count, generator=generator)
+            tensors[f"{seed}/{count}/second"] = torch.randn(count, generator=generator)
+    save_file(tensors, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=DATA)
+    data = parser.parse_args().output
+    quieten()
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for folder in ("models", "loras", "inputs", "expected"):
+        (data / folder).mkdir(parents=True, exist_ok=True)
+    save_noise(data / "expected" / "randn.safetensors")
+    save_inputs(data / "inputs")
+    for name, model in MODELS.items():
+        save_pipeline(name, model, data / "models" / name)
+        if model.lora_targets:
+            save_lora(name, model, data)
+    cases = {
+        "autoencoders": make_autoencoder_cases(data),
+        "pipelines": [make_case(case, data) for case in CASES],
+    }
+    (data / "cases.json").write_text(json.dumps(cases, indent=1, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What the scripts share: diffusers and transformers, set up as Bulkhead's oracle."""
