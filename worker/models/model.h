@@ -5,6 +5,7 @@
  * depend only on the arguments of their record function. */
 #pragma once
 
+#include "base/pool.h"
 #include "kernels/plan/ops.h"
 #include "worker/weights/package.h"
 
@@ -23,6 +24,7 @@ struct text_encoder {
     struct weight_set weights;
     struct prompt_format format;
     int width, head_size, vocabulary;
+    struct pool pool; /* holds the model itself */
 };
 
 enum {
@@ -103,8 +105,10 @@ struct dit {
 
     /* Each fills the whole of its f32 port. */
     void (*time_features)(const struct dit *dit, float sigma, float *row);
-    void (*caption_rope)(const struct dit *dit, int tokens, float *table);
+    void (*caption_rope)(const struct dit *dit, int tokens, float *table); /* NULL with no port */
     void (*forward_rope)(const struct dit *dit, const struct dit_shape *shape, float *table);
+
+    struct pool pool; /* holds the model itself */
 };
 
 enum status dit_open(struct package *package, struct dit **out, struct error *err);
@@ -124,7 +128,8 @@ struct vae {
     int size_multiple; /* of a picture's sides, in pixels */
     int tail_scale;    /* pixels along one cell of the trunk's result */
     /* A pixel depends only on the trunk's cells within this many of its own; 0 if a group norm
-     * makes it depend on all. */
+     * makes it depend on all. A piece must start and end at multiples of size_multiple pixels,
+     * and this reach is such a multiple. */
     int tail_reach;
 
     val (*trunk)(const struct vae *vae, struct plan *p, val latent);
@@ -137,6 +142,8 @@ struct vae {
      * is the mean plus the deviation times `noise`, if that is given in the latent's layout. */
     void (*sample)(const struct vae *vae, const float *moments, const float *noise, size_t cells,
                    float *latent);
+
+    struct pool pool; /* holds the model itself */
 };
 
 enum status vae_open(struct package *package, struct vae **out, struct error *err);
