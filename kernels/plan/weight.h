@@ -25,7 +25,15 @@ struct weight {
     struct stored part[WEIGHT_MAX_PARTS];
 };
 
-/* Ordered by block. A plan's nodes use each block in one unbroken stretch. */
+/* Whether `--precision fp8` multiplies by this weight in fp8; tensor cores need multiples of 16. */
+static inline bool weight_takes_fp8(const struct weight *weight)
+{
+    return weight->role == WEIGHT_MATRIX && !weight->sensitive && weight->rows % 16 == 0 &&
+           weight->cols % 16 == 0;
+}
+
+/* Ordered by block. A plan's nodes use each block's matrices and kernels in one unbroken stretch;
+ * a fused norm may use the vectors of two blocks. */
 struct weight_set {
     struct weight **weights;
     int count, blocks;

@@ -1,0 +1,200 @@
+/* Rewrites of a recorded plan that leave its results as they are, rounding aside. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/plan/record.h"
+
+static bool same_place(val a, val b)
+{
+    return a.buffer == b.buffer && a.row0 == b.row0 && a.col0 == b.col0 && a.rows == b.rows &&
+           a.cols == b.cols;
+}
+
+static bool is_whole_temporary(const struct plan *p, val x)
+{
+    const struct buffer *buffer = &p->buffers[x.buffer];
+    return x.buffer && !buffer->is_port && x.rows == buffer->rows && x.cols == buffer->cols;
+}
+
+static bool touches(const struct node *node, int buffer)
+{
+    for (int i = 0; i < NODE_MAX_INPUTS; i++)
+        if (node->in[i].buffer == buffer)
+            return true;
+    return node->out.buffer == buffer || node->sum.buffer == buffer;
+}
+
+/* The nearest node after `from`, or with a step of -1 before it, that touches the buffer; or -1. */
+static int next_touch(const struct plan *p, int from, int step, int buffer)
+{
+    for (int i = from + step; i >= 0 && i < p->node_count; i += step)
+        if (touches(&p->nodes[i], buffer))
+            return i;
+    return -1;
+}
+
+/* Whether any node in (from, to) changes the buffer in place. */
+static bool changed_between(const struct plan *p, int from, int to, int buffer)
+{
+    for (int i = from + 1; i < to; i++)
+        if (p->nodes[i].op == OP_QK_ROPE && p->nodes[i].out.buffer == buffer)
+            return true;
+    return false;
+}
+
+static void remove_node(struct plan *p, int at)
+{
+    memmove(&p->nodes[at], &p->nodes[at + 1], (--p->node_count - at) * sizeof *p->nodes);
+}
+
+static void drop_unused_nodes(struct plan *p)
+{
+    bool *needed = calloc(p->buffer_count, sizeof *needed);
+
+    if (!needed) {
+        fail_no_memory(&p->error);
+        return;
+    }
+    for (int i = p->node_count - 1; i >= 0; i--) {
+        struct node *node = &p->nodes[i];
+        int result = node->out.buffer ? node->out.buffer : node->sum.buffer;
+        if (!needed[result] && !p->buffers[result].is_port) {
+            remove_node(p, i);
+            continue;
+        }
+        for (int k = 0; k < NODE_MAX_INPUTS; k++)
+            needed[node->in[k].buffer] = true;
+    }
+    free(needed);
+}
+
+/* A residual moves down into the norm that is the first to read it, saving a pass over memory. */
+static bool fuse_residual(struct plan *p, int at)
+{
+    const struct node *residual = &p->nodes[at];
+
+    if (residual->op != OP_NORM || residual->out.buffer)
+        return false;
+    int reader = next_touch(p, at, 1, residual->sum.buffer);
+    if (reader < 0)
+        return false;
+    struct node *norm = &p->nodes[reader];
+    if (norm->op != OP_NORM || norm->sum.buffer || !same_place(norm->in[NORM_X], residual->sum) ||
+        norm->in[NORM_SCALE].buffer == residual->sum.buffer ||
+        norm->in[NORM_SHIFT].buffer == residual->sum.buffer)
+        return false;
+    for (int i = NORM_X; i <= NORM_GATE; i++)
+        if (changed_between(p, at, reader, residual->in[i].buffer))
+            return false;
+
+    for (int i = NORM_X; i <= NORM_GATE; i++)
+        norm->in[i] = residual->in[i];
+    norm->sum = residual->sum;
+    norm->as.norm.branch = residual->as.norm.branch;
+    remove_node(p, at);
+    return true;
+}
+
+/* The one node that makes `reader`'s first input, if no other node touches it; else NULL. */
+static struct node *private_producer(struct plan *p, int reader)
+{
+    val x = p->nodes[reader].in[0];
+
+    if (!is_whole_temporary(p, x))
+        return NULL;
+    int producer = next_touch(p, reader, -1, x.buffer);
+    if (producer < 0 || !same_place(p->nodes[producer].out, x) ||
+        next_touch(p, producer, -1, x.buffer) >= 0 || next_touch(p, reader, 1, x.buffer) >= 0)
+        return NULL;
+    return &p->nodes[producer];
+}
+
+/* Give a product an fp8 operand, from the row kernel that makes it where there is one. Returns
+ * the product's new index. */
+static int quantise_operand(struct plan *p, int at)
+{
+    val x = p->nodes[at].in[0];
+    val scale = plan_new_buffer(p, DT_F32, x.rows, 1);
+    struct node *producer = private_producer(p, at);
+
+    if (producer && (producer->op == OP_NORM || producer->op == OP_GLU || producer->op == OP_ACT ||
+                     producer->op == OP_COPY)) {
+        p->buffers[x.buffer].dtype = producer->out.dtype = x.dtype = DT_F8_E4M3;
+        producer->out_scale = scale;
+    } else {
+        struct node copy = { .op = OP_COPY, .in = { x }, .out_scale = scale };
+        x = copy.out = plan_new_buffer(p, DT_F8_E4M3, x.rows, x.cols);
+        plan_label(p, p->nodes[at].label);
+        plan_insert(p, at, &copy);
+        at += !plan_failed(p);
+    }
+    p->nodes[at].in[0] = x;
+    p->nodes[at].in_scale = scale;
+    return at;
+}
+
+static void fuse_epilogue(struct plan *p, int at)
+{
+    struct node fused = p->nodes[at];
+    int reader = next_touch(p, at, 1, fused.out.buffer);
+
+    if (reader < 0)
+        return;
+    const struct node *next = &p->nodes[reader];
+    if ((next->op != OP_ACT && next->op != OP_GLU) || next->out.dtype != fused.out.dtype ||
+        !private_producer(p, reader))
+        return;
+    fused.out = next->out;
+    fused.as.linear.act = next->as.act;
+    fused.as.linear.glu = next->op == OP_GLU;
+    if (!p->caps.fuses(p->caps.context, p, &fused))
+        return;
+    p->nodes[at] = fused;
+    remove_node(p, reader);
+}
+
+/* A copy of a whole result to whole rows elsewhere goes: the result is made in that place. */
+static bool elide_copy(struct plan *p, int at)
+{
+    val from = p->nodes[at].in[0], to = p->nodes[at].out;
+
+    if (p->nodes[at].op != OP_COPY || !is_whole_temporary(p, from) || from.dtype != to.dtype ||
+        to.cols != p->buffers[to.buffer].cols)
+        return false;
+    if (next_touch(p, at, 1, from.buffer) >= 0 &&
+        (changed_between(p, at, p->node_count, from.buffer) ||
+         changed_between(p, at, p->node_count, to.buffer)))
+        return false;
+
+    remove_node(p, at);
+    for (int i = 0; i < p->node_count; i++) {
+        if (!touches(&p->nodes[i], from.buffer))
+            continue;
+        for (int k = 0; k < NODE_VALS; k++) {
+            val *x = node_val(&p->nodes[i], k);
+            if (x->buffer == from.buffer) {
+                x->buffer = to.buffer;
+                x->row0 += to.row0;
+            }
+        }
+    }
+    return true;
+}
+
+void plan_optimise(struct plan *p)
+{
+    drop_unused_nodes(p);
+    for (int i = 0; i < p->node_count;)
+        i += !fuse_residual(p, i);
+    for (int i = 0; i < p->node_count && !plan_failed(p); i++) {
+        if (p->nodes[i].op != OP_LINEAR)
+            continue;
+        if (p->caps.fp8 && weight_takes_fp8(p->nodes[i].as.linear.layer.weight))
+            i = quantise_operand(p, i);
+        if (p->caps.fuses && !plan_failed(p))
+            fuse_epilogue(p, i);
+    }
+    /* Last, since the passes above take each buffer to have one meaning. */
+    for (int i = 0; i < p->node_count && !plan_failed(p);)
+        i += !elide_copy(p, i);
+}

@@ -1,0 +1,162 @@
+#include "kernels/plan/plan.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/plan/record.h"
+
+void plan_begin(struct plan *plan, const struct caps *caps)
+{
+    *plan = (struct plan){ .caps = *caps, .label = "plan", .buffer_count = 1 };
+}
+
+enum status plan_finish(struct plan *plan, struct error *err)
+{
+    if (plan_require(plan, plan->node_count > 0, "it does nothing"))
+        plan_optimise(plan);
+    if (!plan_failed(plan))
+        plan_lay_out(plan);
+    if (plan_failed(plan))
+        *err = plan->error;
+    return plan->error.status;
+}
+
+void plan_release(struct plan *plan)
+{
+    free(plan->nodes);
+    free(plan->buffers);
+    *plan = (struct plan){ 0 };
+}
+
+void plan_label(struct plan *p, const char *name)
+{
+    p->label = name;
+}
+
+bool plan_require(struct plan *p, bool holds, const char *rule)
+{
+    if (!holds && !plan_failed(p))
+        fail(&p->error, ST_INVALID, "%s: %s", p->label, rule);
+    return !plan_failed(p);
+}
+
+/* `items` with room for one more than `count`, or NULL with the plan failed. */
+static void *grown(struct plan *p, void *items, int count, int *room, size_t item_bytes)
+{
+    if (count < *room)
+        return items;
+    int larger = 2 * count + 64;
+    items = reallocarray(items, larger, item_bytes);
+    if (items)
+        *room = larger;
+    else
+        fail_no_memory(&p->error);
+    return items;
+}
+
+val plan_new_buffer(struct plan *p, enum dtype dtype, int64_t rows, int64_t cols)
+{
+    bool sized = rows > 0 && rows <= INT_MAX && cols > 0 && cols <= INT_MAX;
+    if (!plan_require(p, sized, "a tensor is empty or too large"))
+        return (val){ 0 };
+    struct buffer *buffers =
+        grown(p, p->buffers, p->buffer_count, &p->buffer_room, sizeof *buffers);
+    if (!buffers)
+        return (val){ 0 };
+    p->buffers = buffers;
+    buffers[0] = (struct buffer){ 0 }; /* what absent vals refer to */
+    buffers[p->buffer_count] = (struct buffer){ .dtype = dtype, .rows = rows, .cols = cols };
+    return (val){ .buffer = p->buffer_count++, .dtype = dtype, .rows = rows, .cols = cols };
+}
+
+void plan_insert(struct plan *p, int at, const struct node *node)
+{
+    if (plan_failed(p))
+        return;
+    struct node *nodes = grown(p, p->nodes, p->node_count, &p->node_room, sizeof *nodes);
+    if (!nodes)
+        return;
+    p->nodes = nodes;
+    memmove(&nodes[at + 1], &nodes[at], (p->node_count++ - at) * sizeof *nodes);
+    nodes[at] = *node;
+    nodes[at].label = p->label;
+}
+
+val *node_val(struct node *node, int index)
+{
+    if (index < NODE_MAX_INPUTS)
+        return &node->in[index];
+    return (val *[]){ &node->in_scale, &node->out, &node->sum,
+                      &node->out_scale }[index - NODE_MAX_INPUTS];
+}
+
+uint64_t val_offset(const struct plan *plan, val x)
+{
+    uint64_t element = x.row0 * val_stride(plan, x) + x.col0;
+    return plan->buffers[x.buffer].offset + element * dtype_bytes(x.dtype);
+}
+
+static int present(const struct weight *first, const struct weight *second,
+                   const struct weight *out[NODE_MAX_WEIGHTS])
+{
+    out[0] = first ? first : second;
+    out[1] = first ? second : NULL;
+    return !!first + !!second;
+}
+
+int node_weights(const struct node *node, const struct weight *out[NODE_MAX_WEIGHTS])
+{
+    switch (node->op) {
+    case OP_LINEAR:
+        return present(node->as.linear.layer.weight, node->as.linear.layer.bias, out);
+    case OP_NORM:
+        return present(node->as.norm.branch.gain, node->as.norm.norm.gain, out);
+    case OP_QK_ROPE:
+        return present(node->as.rope.q_gain, node->as.rope.k_gain, out);
+    case OP_CONV2D:
+        return present(node->as.conv.kernel, node->as.conv.bias, out);
+    case OP_GROUP_NORM:
+        return present(node->as.group_norm.gain, node->as.group_norm.bias, out);
+    case OP_REPEAT:
+        return present(node->as.vector, NULL, out);
+    default:
+        return 0;
+    }
+}
+
+const char *op_name(enum op op)
+{
+    static const char *const names[OP_COUNT] = {
+        [OP_LINEAR] = "linear",   [OP_ACT] = "act",
+        [OP_GLU] = "glu",         [OP_NORM] = "norm",
+        [OP_QK_ROPE] = "qk_rope", [OP_ATTENTION] = "attention",
+        [OP_CONV2D] = "conv2d",   [OP_GROUP_NORM] = "group_norm",
+        [OP_SHUFFLE] = "shuffle", [OP_COPY] = "copy",
+        [OP_REPEAT] = "repeat",   [OP_GUIDE] = "guide",
+        [OP_MIX] = "mix",         [OP_NON_FINITE] = "non_finite",
+    };
+    return names[op];
+}
+
+double node_flops(const struct node *node)
+{
+    double rows = node->out.rows;
+
+    if (node->op == OP_LINEAR) {
+        const struct weight *weight = node->as.linear.layer.weight;
+        return 2 * rows * weight->rows * weight->cols;
+    }
+    if (node->op == OP_CONV2D) {
+        const struct weight *kernel = node->as.conv.kernel;
+        /* After doubling, a 3x3 kernel meets only 2x2 distinct pixels. */
+        double share = node->as.conv.upsample && kernel->side == 3 ? 4.0 / 9 : 1;
+        return 2 * rows * kernel->rows * kernel->cols * share;
+    }
+    if (node->op == OP_ATTENTION) {
+        double first = node->as.attention.split, second = rows - first;
+        return (node->as.attention.causal ? 2 : 4) * (first * first + second * second) *
+               node->out.cols;
+    }
+    return 0;
+}

@@ -1,0 +1,25 @@
+/* What the recorder and the passes share. */
+#pragma once
+
+#include "kernels/plan/plan.h"
+
+static inline bool plan_failed(const struct plan *p)
+{
+    return p->error.status != ST_OK;
+}
+
+/* Returns whether the plan is still sound and `holds`; if not, notes the first such rule. */
+bool plan_require(struct plan *p, bool holds, const char *rule);
+
+/* A val that is the whole of a new buffer; absent after an error. */
+val plan_new_buffer(struct plan *p, enum dtype dtype, int64_t rows, int64_t cols);
+
+/* Put a node before node `at`, under the current label. Moves the nodes in memory. */
+void plan_insert(struct plan *p, int at, const struct node *node);
+
+/* Every val of a node, absent ones too: first those that it reads, then those that it writes. */
+enum { NODE_READS = NODE_MAX_INPUTS + 1, NODE_VALS = NODE_READS + 3 };
+val *node_val(struct node *node, int index);
+
+void plan_optimise(struct plan *p);
+void plan_lay_out(struct plan *p);

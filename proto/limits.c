@@ -1,0 +1,93 @@
+#include "proto/limits.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/size.h"
+#include "base/text.h"
+
+enum { LIMIT_GUIDANCE = 100, LIMIT_SHIFT = 100, LIMIT_CFG_FACTOR = 100 };
+
+enum status limits_check_prompt(ProtobufCBinaryData prompt, const char *what, struct error *err)
+{
+    if (prompt.len > LIMIT_PROMPT_BYTES)
+        return fail(err, ST_INVALID, "%s has %zu bytes; the limit is %d", what, prompt.len,
+                    LIMIT_PROMPT_BYTES);
+    return text_check(prompt.data, prompt.len, what, err);
+}
+
+static uint32_t nearest_side(double side, uint32_t multiple)
+{
+    return MAX(1, (uint32_t)(side / multiple + 0.5)) * multiple;
+}
+
+static enum status check_size(uint32_t width, uint32_t height, uint32_t multiple, uint32_t max_side,
+                              struct error *err)
+{
+    double pixels = (double)width * height;
+
+    if (MAX(width, height) > max_side || pixels > LIMIT_PIXELS) {
+        double shrink = fmin((double)max_side / MAX(width, height), sqrt(LIMIT_PIXELS / pixels));
+        return fail(err, ST_INVALID,
+                    "size %" PRIu32 "x%" PRIu32 " passes the limit of %" PRIu32
+                    " pixels a side and %d in all; the nearest is %" PRIu32 "x%" PRIu32,
+                    width, height, max_side, LIMIT_PIXELS,
+                    nearest_side(width * shrink - multiple / 2.0 + 1e-6, multiple),
+                    nearest_side(height * shrink - multiple / 2.0 + 1e-6, multiple));
+    }
+    if (!width || !height || width % multiple || height % multiple)
+        return fail(
+            err, ST_INVALID,
+            "size %" PRIu32 "x%" PRIu32 " needs sides that are positive multiples of %" PRIu32
+            "; the nearest is %" PRIu32 "x%" PRIu32,
+            width, height, multiple, nearest_side(width, multiple), nearest_side(height, multiple));
+    return ST_OK;
+}
+
+enum status limits_check_size(uint32_t width, uint32_t height, uint32_t multiple, struct error *err)
+{
+    return check_size(width, height, MAX(multiple, 1), LIMIT_SIDE, err);
+}
+
+static enum status check_range(const char *name, double value, bool zero_allowed, double most,
+                               struct error *err)
+{
+    if ((value > 0 || (value == 0 && zero_allowed)) && value <= most)
+        return ST_OK;
+    return fail(err, ST_INVALID, "%s must be %s 0 and at most %g, not %g", name,
+                zero_allowed ? "at least" : "above", most, value);
+}
+
+#define SETTLE(name, zero_allowed, most)                                                           \
+    do {                                                                                           \
+        if (!sampling->optional_##name##_case) {                                                   \
+            sampling->optional_##name##_case = defaults->optional_##name##_case;                   \
+            sampling->name = defaults->name;                                                       \
+        }                                                                                          \
+        if (sampling->optional_##name##_case)                                                      \
+            TRY(check_range(#name, sampling->name, zero_allowed, most, err));                      \
+    } while (0)
+
+enum status limits_settle_sampling(Bulkhead__Sampling *sampling, const Bulkhead__Description *dit,
+                                   struct error *err)
+{
+    static const Bulkhead__Sampling none = BULKHEAD__SAMPLING__INIT;
+    const Bulkhead__Sampling *defaults = dit->defaults ? dit->defaults : &none;
+
+    /* One side alone is a mistake, which the size check names. */
+    if (!sampling->width && !sampling->height) {
+        sampling->width = defaults->width;
+        sampling->height = defaults->height;
+    }
+    if (!sampling->steps)
+        sampling->steps = defaults->steps;
+    TRY(check_size(sampling->width, sampling->height, MAX(dit->size_multiple, 1),
+                   dit->max_side ? MIN(dit->max_side, LIMIT_SIDE) : LIMIT_SIDE, err));
+    TRY(check_range("steps", sampling->steps, false, LIMIT_STEPS, err));
+    SETTLE(guidance, true, LIMIT_GUIDANCE);
+    SETTLE(shift, false, LIMIT_SHIFT);
+    SETTLE(cfg_normalization, true, LIMIT_CFG_FACTOR);
+    SETTLE(cfg_truncation, true, LIMIT_CFG_FACTOR);
+    SETTLE(strength, false, 1);
+    return ST_OK;
+}
