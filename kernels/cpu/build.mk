@@ -1,0 +1,8 @@
+# Each kernel set is compiled for its own instructions, and chosen at run time.
+ifneq ($(filter x86_64-%,$(shell $(CC) -dumpmachine)),)
+AVX512_FLAGS := -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+$(BUILD)/obj/kernels/cpu/set_avx2.o: CFLAGS += -mavx2 -mfma -mtune=haswell
+$(BUILD)/obj/kernels/cpu/set_avx512.o: CFLAGS += $(AVX512_FLAGS)
+$(BUILD)/obj/kernels/cpu/set_avx512_bf16.o: CFLAGS += $(AVX512_FLAGS) -mavx512bf16
+$(BUILD)/obj/kernels/cpu/set_amx.o: CFLAGS += -mamx-tile -mamx-bf16
+endif
