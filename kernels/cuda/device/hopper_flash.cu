@@ -1,0 +1,235 @@
+/* Flash attention on Hopper, without a mask or a cap, for heads of size HEAD.
+ *
+ * Each block walks tiles of 64 queries for each of its GROUPS warpgroups, KEYS keys at a time. A
+ * tile makes VALUES columns of the result; a wider head takes several, which each compute all the
+ * scores. Keys go from last to first, so that only the first step meets the sequence's end.
+ *
+ * The softmax would leave the tensor cores idle, so the warpgroups take turns to issue products,
+ * and each weighs a step's scores while its product with the step before's values is running. */
+// variant for sm_90: HEAD=128 VALUES=128 GROUPS=2 KEYS=176
+// variant for sm_90: HEAD=512 VALUES=256 GROUPS=2 KEYS=32
+#include "kernels/cuda/device/hopper.cuh"
+#include "kernels/cuda/device/softmax.cuh"
+
+#ifndef OVERLAP
+#define OVERLAP 1
+#endif
+#ifndef TURNS
+#define TURNS 1
+#endif
+
+/* Operands lie in shared memory as panels: all their rows, ROW_BYTES of each. */
+constexpr int ROW_BYTES = HEAD % 64 ? 64 : 128, PANEL_COLS = ROW_BYTES / 2;
+constexpr int GROUP_ROWS = 64, QUERY_BYTES = GROUP_ROWS * HEAD * 2, KEY_BYTES = KEYS * HEAD * 2;
+constexpr int ROOM = (HOPPER_SHARED_BYTES - 1024 - GROUPS * QUERY_BYTES) / KEY_BYTES;
+
+typedef ring<ROOM, KEY_BYTES> key_ring; /* values too */
+typedef ring<1, QUERY_BYTES> query_ring;
+constexpr int BARRIERS = key_ring::BYTES + GROUPS * QUERY_BYTES;
+
+DEVICE query_ring queries_of(int group)
+{
+    return { shared_base() + key_ring::BYTES + group * QUERY_BYTES,
+             shared_base() + BARRIERS + key_ring::BARRIER_BYTES +
+                 group * query_ring::BARRIER_BYTES };
+}
+
+/* Calls visit(head, first query, first column of the head's values) for this block's tiles. */
+template <class Visit> DEVICE void each_tile(const attention_args &args, Visit visit)
+{
+    constexpr int PARTS = HEAD / VALUES;
+    int down = tiles_of(args.length, GROUPS * GROUP_ROWS);
+
+    for (int tile = blockIdx.x; tile < args.query_heads * down * PARTS; tile += gridDim.x)
+        visit(head_columns(args, tile / PARTS / down), tile / PARTS % down * GROUPS * GROUP_ROWS,
+              tile % PARTS * VALUES);
+}
+
+template <int ROWS, int COLS, class Ring>
+DEVICE void load_panels(Ring &slots, const tensor_map &map, int row, int col)
+{
+    slots.fill(ROWS * COLS * 2, [&](u32 slot, barrier full) {
+        UNROLL
+        for (int c = 0; c < COLS; c += PANEL_COLS)
+            load_box(slot + c * ROWS * 2, full, map, col + c, row);
+    });
+}
+
+/* In the order of use: each step's values follow the next step's keys. */
+DEVICE void produce_keys(key_ring slots, const attention_args &args, const tensor_map &map)
+{
+    each_tile(args, [&](head_columns head, int, int first_value) {
+        int key = (args.length - 1) / KEYS * KEYS;
+
+        load_panels<KEYS, HEAD>(slots, map, key, head.k);
+        for (; key >= 0; key -= KEYS) {
+            if (OVERLAP && key > 0)
+                load_panels<KEYS, HEAD>(slots, map, key - KEYS, head.k);
+            load_panels<KEYS, VALUES>(slots, map, key, head.v + first_value);
+            if (!OVERLAP && key > 0)
+                load_panels<KEYS, HEAD>(slots, map, key - KEYS, head.k);
+        }
+    });
+}
+
+DEVICE void produce_queries(int group, const attention_args &args, const tensor_map &map)
+{
+    query_ring slot = queries_of(group);
+
+    each_tile(args, [&](head_columns head, int row, int) {
+        load_panels<GROUP_ROWS, HEAD>(slot, map, row + group * GROUP_ROWS, head.q);
+    });
+}
+
+struct consumer {
+    key_ring slots;
+    int group;
+    query_ring queries = queries_of(group);
+
+    /* Named barrier 1 + g lets group g go on. */
+    METHOD void await_turn() const
+    {
+        if (TURNS)
+            asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * GROUP_THREADS) : "memory");
+    }
+
+    METHOD void pass_turn() const
+    {
+        int next = group == GROUPS - 1 ? 0 : group + 1;
+        if (TURNS)
+            asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * GROUP_THREADS) : "memory");
+    }
+
+    /* These two issue a product with the next slot, which is full, and return what to release. */
+    METHOD barrier score(float (&scores)[KEYS / 2])
+    {
+        operand<ROW_BYTES> q(queries.slot()), k(slots.slot());
+
+        wgmma_begin();
+        UNROLL
+        for (int bytes = 0; bytes < 2 * HEAD; bytes += 32) {
+            int panels = bytes / ROW_BYTES * ROW_BYTES, within = bytes % ROW_BYTES;
+            wgmma_bf16(scores, q.at(panels * GROUP_ROWS + within), k.at(panels * KEYS + within),
+                       bytes > 0);
+        }
+        return commit();
+    }
+
+    METHOD barrier gather(float (&sums)[VALUES / 2], u32 (&weights)[KEYS / 16][4])
+    {
+        operand<ROW_BYTES> v(slots.slot(), KEYS * ROW_BYTES);
+
+        pin(sums);
+        pin(weights);
+        wgmma_begin();
+        UNROLL
+        for (int i = 0; i < KEYS / 16; i++)
+            wgmma_gather(sums, weights[i], v.at(16 * i * ROW_BYTES), true);
+        return commit();
+    }
+
+    METHOD barrier commit()
+    {
+        barrier empty = slots.empty();
+
+        wgmma_commit();
+        slots.advance();
+        return empty;
+    }
+
+    template <int PENDING, int COUNT> DEVICE void finish(barrier empty, float (&sums)[COUNT])
+    {
+        wgmma_wait<PENDING>();
+        pin(sums);
+        key_ring::release(empty);
+    }
+
+    DEVICE void round(u32 (&weights)[KEYS / 16][4], const float (&scores)[KEYS / 2])
+    {
+        UNROLL
+        for (int i = 0; i < KEYS / 16; i++)
+            sums_to_left(weights[i], scores + 8 * i);
+    }
+
+    METHOD void attend(const attention_args &args, int row, int col)
+    {
+        float scale = args.scale * LOG2_E, scores[KEYS / 2], sums[VALUES / 2] = {};
+        int steps = tiles_of(args.length, KEYS), last_keys = args.length - (steps - 1) * KEYS;
+        u32 weights[KEYS / 16][4];
+        running_softmax softmax;
+
+        queries.wait_full();
+        slots.wait_full();
+        await_turn();
+        barrier keys = score(scores);
+        pass_turn();
+        finish<0>(keys, scores);
+        mask_scores(scores, last_keys, last_keys);
+        softmax.weigh(scores, scale);
+        round(weights, scores);
+        slots.wait_full();
+        _Pragma("unroll 1") for (int step = 1; step < steps; step++)
+        {
+            await_turn();
+            if constexpr (OVERLAP) {
+                keys = score(scores);
+                slots.wait_full();
+                barrier values = gather(sums, weights);
+                pass_turn();
+                finish<1>(keys, scores);
+                softmax.weigh(scores, scale);
+                pin(scores);
+                /* Here, its branch keeps the assembler from moving the softmax below the wait. */
+                slots.wait_full();
+                finish<0>(values, sums);
+            } else {
+                barrier values = gather(sums, weights);
+                pass_turn();
+                slots.wait_full();
+                finish<0>(values, sums);
+                finish<0>(score(scores), scores);
+                softmax.weigh(scores, scale);
+                slots.wait_full();
+            }
+            softmax.rescale(sums);
+            round(weights, scores);
+        }
+        query_ring::release(queries.empty());
+        queries.advance();
+        finish<0>(gather(sums, weights), sums);
+        softmax.store(sums, args, row, col, VALUES);
+    }
+};
+
+KERNEL void __launch_bounds__((GROUPS + 1) * GROUP_THREADS, 1)
+    hopper_flash(const __grid_constant__ attention_args args, MAP_PARAMETER query_map,
+                 MAP_PARAMETER key_map)
+{
+    key_ring slots = { shared_base(), shared_base() + BARRIERS };
+    int warp = warp_index();
+
+    if (threadIdx.x == 0) {
+        slots.init(GROUPS * GROUP_WARPS);
+        for (int group = 0; group < GROUPS; group++)
+            queries_of(group).init(GROUP_WARPS);
+    }
+    publish_barriers<1>();
+    if (warp < GROUP_WARPS) {
+        give_up_registers<GROUPS == 2 ? 40 : 32>();
+        if (!elected())
+            return;
+        if (warp == GROUP_WARPS - 1)
+            produce_keys(slots, args, key_map);
+        else if (warp < GROUPS)
+            produce_queries(warp, args, query_map);
+    } else {
+        take_registers<GROUPS == 2 ? 232 : 160>();
+        consumer own = { slots, warp / GROUP_WARPS - 1 };
+
+        if (own.group == GROUPS - 1)
+            own.pass_turn();
+        each_tile(args, [&](head_columns head, int row, int first_value) {
+            own.attend(args, row + 16 * (warp - GROUP_WARPS), head.q + first_value);
+        });
+    }
+}

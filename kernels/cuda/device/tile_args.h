@@ -1,0 +1,84 @@
+/* What the host tells the attention, convolution and product kernels, and their tiles' sizes. */
+#pragma once
+
+#include "kernels/cuda/device/tensor.h"
+
+/* One sequence. A row of qkv holds the query heads, the key heads, then the value heads. */
+struct attention_args {
+    struct tensor qkv, out;
+    int length;
+    int query_heads, kv_heads, size;
+    int causal;
+    float scale, softcap;
+};
+
+enum {
+    FLASH_ROWS = 128, /* queries of a block */
+    FLASH_KEYS = 64,
+    FLASH_PAD_BYTES = 16,    /* after each row in shared memory, to spread rows over the banks */
+    FLASH_WIDE_VALUES = 256, /* columns of the result that a block of the wide kernel makes */
+    FLASH_WIDE_SLOTS = 3,
+    PLAIN_ATTENTION_WARPS = 4,
+};
+
+/* A convolution is computed at each place of a grid, once for each phase. Tap t of an axis reads
+ * the image at place * stride + first + t * dilation.
+ *
+ * Tensor cores take their weights in bf16, as tiles that are copied to shared memory as they are:
+ *     [phase][block of output channels][slice of input channels][tap x][tap y][row][CONV_SLICE]
+ * conv_row_channel() orders a tile's rows, and conv_swizzle() a row's four chunks of 16 bytes.
+ * The plain kernel takes f32 [tap y][tap x][input channel][output channel]. */
+struct conv_args {
+    struct tensor image, add, out;
+    unsigned long long weights, bias; /* the bias is f32, or 0 */
+    int height, width;                /* of the image */
+    int grid_height, grid_width;
+    int channels_in, channels_out;
+    int side, first, stride, dilation;
+    /* 1; or 4, when phase 2 dy + dx of place (y, x) makes the pixel (2y + dy, 2x + dx), and
+     * kernels of side 2 start dy and dx further on. */
+    int phases;
+    int doubled; /* the plain kernel reads the image as if it were twice the size */
+};
+
+enum {
+    CONV_SLICE = 32,
+    CONV_ROW_BYTES = 2 * CONV_SLICE,
+    CONV_PIXELS = 128, /* of a block of the portable kernel */
+    CONV_SLOTS = 4,
+    PLAIN_CONV_TILE = 64,  /* pixels, and output channels, of a block */
+    HOPPER_CONV_SIDE = 16, /* a tile is a square of pixels */
+    HOPPER_CONV_MAX_DILATION = 4,
+    HOPPER_CONV_PATCH_BYTES =
+        (HOPPER_CONV_SIDE + 2 * HOPPER_CONV_MAX_DILATION) * HOPPER_CONV_SIDE * CONV_ROW_BYTES,
+};
+
+/* A thread holds 2 adjacent columns of every 8 of a product. With the rows of the weights in this
+ * order, those are 8 adjacent channels of every 32, which it can store at once. */
+static inline int conv_row_channel(int row)
+{
+    return (row & ~30) | (row & 6) << 2 | (row & 24) >> 2;
+}
+
+/* Where a row's chunk lies: the copy engine's 64-byte swizzle, which also suits ldmatrix. */
+static inline int conv_swizzle(int row, int chunk)
+{
+    return chunk ^ (row >> 1 & 3);
+}
+
+/* out = act(x_scale * (x weight^T) * weight_scale + bias). Scales and bias are f32, or 0. */
+struct product_args {
+    unsigned long long x_scale, weight_scale, bias;
+    int rows, cols; /* of out */
+    int depth;
+    int band; /* tiles go down this many rows of tiles, then across; an even number */
+};
+
+enum {
+    PRODUCT_ROWS = 128,
+    PRODUCT_ROW_BYTES = 128, /* of each operand, in one slot */
+    PRODUCT_SLOTS = 4,
+    PRODUCT_BOX_ROWS = 16, /* a warp stores its results in boxes */
+    PRODUCT_BOX_COLS = 64,
+    HOPPER_SHARED_BYTES = 227 << 10,
+};
