@@ -83,9 +83,8 @@ val dit_patches_in(const struct dit *dit, struct plan *p, const struct dit_shape
 {
     val latent =
         plan_input(p, FORWARD_LATENT, DT_F32, shape->height * shape->width, dit->latent_channels);
-    val patches = op_shuffle(p, view_image(p, latent, shape->width), patch_rule(dit, order, true));
 
-    return view_image(p, patches, 0);
+    return op_shuffle(p, view_image(p, latent, shape->width), patch_rule(dit, order, true));
 }
 
 void dit_patches_out(const struct dit *dit, struct plan *p, const struct dit_shape *shape,
