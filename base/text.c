@@ -84,3 +84,16 @@ bool text_to_bytes(const char *text, uint64_t *bytes)
     *bytes = (uint64_t)count;
     return true;
 }
+
+bool text_to_pair(const char *text, const char *separators, uint32_t pair[2])
+{
+    char *end;
+    uint64_t first = strtoull(text, &end, 10), second;
+
+    if (!isdigit((unsigned char)*text) || !*end || !strchr(separators, *end) ||
+        !text_to_u64(end + 1, &second) || first > UINT32_MAX || second > UINT32_MAX)
+        return false;
+    pair[0] = (uint32_t)first;
+    pair[1] = (uint32_t)second;
+    return true;
+}

@@ -21,3 +21,4 @@ bool text_ends_with(const char *text, const char *suffix);
 bool text_to_u64(const char *text, uint64_t *value);
 bool text_to_double(const char *text, double *value);  /* finite values only */
 bool text_to_bytes(const char *text, uint64_t *bytes); /* "12G", "1.5GiB", "512m": powers of 1024 */
+bool text_to_pair(const char *text, const char *separators, uint32_t pair[2]); /* "640x480" */

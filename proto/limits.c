@@ -91,3 +91,11 @@ enum status limits_settle_sampling(Bulkhead__Sampling *sampling, const Bulkhead_
     SETTLE(strength, false, 1);
     return ST_OK;
 }
+
+void limits_settle_strength(Bulkhead__Sampling *sampling, bool has_image, bool has_mask)
+{
+    if (!sampling->optional_strength_case)
+        sampling->strength = has_mask ? 1 : 0.6;
+    sampling->optional_strength_case = has_image ? BULKHEAD__SAMPLING__OPTIONAL_STRENGTH_STRENGTH
+                                                 : BULKHEAD__SAMPLING__OPTIONAL_STRENGTH__NOT_SET;
+}

@@ -1,6 +1,8 @@
 /* What any request may ask for. Workers, the orchestrator and the front ends all refuse here. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/error.h"
 #include "proto/stage.pb-c.h"
 
@@ -23,3 +25,6 @@ enum status limits_check_size(uint32_t width, uint32_t height, uint32_t multiple
  * is left as it is. */
 enum status limits_settle_sampling(Bulkhead__Sampling *sampling, const Bulkhead__Description *dit,
                                    struct error *err);
+
+/* Without an image, strength is absent. With one, an absent strength is 0.6, or 1 under a mask. */
+void limits_settle_strength(Bulkhead__Sampling *sampling, bool has_image, bool has_mask);

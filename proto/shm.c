@@ -22,7 +22,7 @@ bool segment_name_is_valid(const char *name)
            strspn(name + 1, allowed) == length - 1;
 }
 
-static enum status check_name(const char *name, struct error *err)
+enum status segment_check_name(const char *name, struct error *err)
 {
     if (segment_name_is_valid(name))
         return ST_OK;
@@ -56,7 +56,7 @@ static enum status map_segment(int fd, const char *name, size_t length, int prot
 
 enum status segment_create(const char *name, size_t length, struct segment *out, struct error *err)
 {
-    TRY(check_name(name, err));
+    TRY(segment_check_name(name, err));
     int fd = shm_open(name, O_RDWR | O_CREAT | O_EXCL, 0600);
     if (fd < 0)
         return fail(err, errno == EEXIST ? ST_INVALID : ST_NO_SHM, "cannot create segment %s: %m",
@@ -77,9 +77,9 @@ enum status segment_create(const char *name, size_t length, struct segment *out,
 
 static enum status open_for_reading(const char *name, int *fd, uint64_t *length, struct error *err)
 {
-    struct stat info;
+    struct stat info = { 0 };
 
-    TRY(check_name(name, err));
+    TRY(segment_check_name(name, err));
     /* Without O_NONBLOCK, a FIFO under that name would hang us. */
     *fd = shm_open(name, O_RDONLY | O_NONBLOCK, 0);
     if (*fd < 0)
@@ -87,7 +87,8 @@ static enum status open_for_reading(const char *name, int *fd, uint64_t *length,
                     name);
     if (fstat(*fd, &info) != 0 || !S_ISREG(info.st_mode) || !info.st_size) {
         close(*fd);
-        return fail(err, ST_INVALID, "%s is empty or no shared-memory segment", name);
+        return fail(err, S_ISREG(info.st_mode) ? ST_GONE : ST_INVALID,
+                    "%s is empty or no shared-memory segment", name);
     }
     *length = info.st_size;
     return ST_OK;
@@ -158,6 +159,16 @@ enum status tensor_expect(const Bulkhead__Tensor *tensor, Bulkhead__DataType dty
                     tensor->n_shape);
     if (!tensor_bytes(tensor))
         return fail(err, ST_INVALID, "%s is empty", what);
+    return ST_OK;
+}
+
+enum status tensor_expect_mask(const Bulkhead__Tensor *mask, uint32_t width, uint32_t height,
+                               struct error *err)
+{
+    TRY(tensor_expect(mask, BULKHEAD__DATA_TYPE__DATA_TYPE_U8, 2, "the mask", err));
+    if (mask->shape[0] != height || mask->shape[1] != width)
+        return fail(err, ST_INVALID, "the mask is %ux%u, but the picture is %ux%u", mask->shape[1],
+                    mask->shape[0], width, height);
     return ST_OK;
 }
 

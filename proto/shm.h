@@ -16,6 +16,7 @@ struct segment {
 };
 
 bool segment_name_is_valid(const char *name);
+enum status segment_check_name(const char *name, struct error *err);
 
 /* Create a segment private to the user, reserve its pages and map it for writing. On failure no
  * segment is left. ST_NO_SHM, with need_bytes, when there is no room; ST_INVALID for a name that
@@ -45,6 +46,10 @@ uint64_t tensor_bytes(const Bulkhead__Tensor *tensor);
  * 0. `what` names it: "the latent". */
 enum status tensor_expect(const Bulkhead__Tensor *tensor, Bulkhead__DataType dtype, size_t rank,
                           const char *what, struct error *err);
+
+/* As tensor_expect(), for the u8 mask of a picture of this size. */
+enum status tensor_expect_mask(const Bulkhead__Tensor *mask, uint32_t width, uint32_t height,
+                               struct error *err);
 
 /* ST_OK if the segment exists and is long enough, without touching its bytes. */
 enum status tensor_check(const Bulkhead__Tensor *tensor, struct error *err);

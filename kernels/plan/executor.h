@@ -40,7 +40,7 @@ struct admission {
     int plan_count;
     uint64_t grant_bytes;        /* the most that held_bytes may be; 0 for whatever is free */
     bool only_at_full_speed;     /* fail rather than stream */
-    const struct patch *patches; /* valid until the next admit() */
+    const struct patch *patches; /* valid through the runs that follow */
     size_t patch_count;
     uint64_t patches_id; /* equal for equal patches; 0 for none */
 };

@@ -22,7 +22,7 @@ typedef struct val {
 /* Views cost nothing. */
 val view_rows(struct plan *p, val x, int first, int count);
 val view_cols(struct plan *p, val x, int first, int count);
-val view_image(struct plan *p, val x, int width);
+val view_image(struct plan *p, val x, int width); /* 0 for plain rows again */
 
 /* Ports are dense buffers that the host reads and writes, and that keep their bytes between runs.
  * Each plan numbers its own from 0. An input of DT_NONE has the activation type, and an

@@ -1,0 +1,14 @@
+/* FNV-1a, for telling things apart; it stands up to no adversary. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define HASH_START 0xcbf29ce484222325ULL
+
+static inline uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        hash = (hash ^ ((const uint8_t *)bytes)[i]) * 0x100000001b3ULL;
+    return hash;
+}
