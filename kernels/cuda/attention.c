@@ -14,6 +14,7 @@ struct hopper_tiling {
 };
 
 static const struct hopper_tiling hopper_tilings[] = {
+    { 64, 64, 3, 128 },
     { 96, 96, 3, 112 },
     { 128, 128, 3, 80 },
     { 384, 192, 2, 48 },

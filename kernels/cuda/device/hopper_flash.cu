@@ -6,17 +6,13 @@
  *
  * The softmax would leave the tensor cores idle, so the warpgroups take turns to issue products,
  * and each weighs a step's scores while its product with the step before's values is running. */
-// variant for sm_90: HEAD=128 VALUES=128 GROUPS=2 KEYS=176
+// variant for sm_90: HEAD=128 VALUES=128 GROUPS=3 KEYS=80
 // variant for sm_90: HEAD=512 VALUES=256 GROUPS=2 KEYS=32
 #include "kernels/cuda/device/hopper.cuh"
 #include "kernels/cuda/device/softmax.cuh"
 
-#ifndef OVERLAP
-#define OVERLAP 1
-#endif
-#ifndef TURNS
-#define TURNS 1
-#endif
+/* A wide head has so little softmax for its products that turns only hold it up. */
+constexpr bool TURNS = HEAD == VALUES;
 
 /* Operands lie in shared memory as panels: all their rows, ROW_BYTES of each. */
 constexpr int ROW_BYTES = HEAD % 64 ? 64 : 128, PANEL_COLS = ROW_BYTES / 2;
@@ -63,11 +59,9 @@ DEVICE void produce_keys(key_ring slots, const attention_args &args, const tenso
 
         load_panels<KEYS, HEAD>(slots, map, key, head.k);
         for (; key >= 0; key -= KEYS) {
-            if (OVERLAP && key > 0)
+            if (key > 0)
                 load_panels<KEYS, HEAD>(slots, map, key - KEYS, head.k);
             load_panels<KEYS, VALUES>(slots, map, key, head.v + first_value);
-            if (!OVERLAP && key > 0)
-                load_panels<KEYS, HEAD>(slots, map, key - KEYS, head.k);
         }
     });
 }
@@ -171,26 +165,16 @@ struct consumer {
         _Pragma("unroll 1") for (int step = 1; step < steps; step++)
         {
             await_turn();
-            if constexpr (OVERLAP) {
-                keys = score(scores);
-                slots.wait_full();
-                barrier values = gather(sums, weights);
-                pass_turn();
-                finish<1>(keys, scores);
-                softmax.weigh(scores, scale);
-                pin(scores);
-                /* Here, its branch keeps the assembler from moving the softmax below the wait. */
-                slots.wait_full();
-                finish<0>(values, sums);
-            } else {
-                barrier values = gather(sums, weights);
-                pass_turn();
-                slots.wait_full();
-                finish<0>(values, sums);
-                finish<0>(score(scores), scores);
-                softmax.weigh(scores, scale);
-                slots.wait_full();
-            }
+            keys = score(scores);
+            slots.wait_full();
+            barrier values = gather(sums, weights);
+            pass_turn();
+            finish<1>(keys, scores);
+            softmax.weigh(scores, scale);
+            pin(scores);
+            /* Here, its branch keeps the assembler from moving the softmax below the wait. */
+            slots.wait_full();
+            finish<0>(values, sums);
             softmax.rescale(sums);
             round(weights, scores);
         }
