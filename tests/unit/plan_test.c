@@ -1,0 +1,169 @@
+/* What the passes and the memory planner make of small plans. Results are checked elsewhere. */
+#include "tests/support/testing.h"
+
+#include "base/size.h"
+#include "kernels/plan/record.h"
+
+enum { WIDTH = 32 };
+
+static const struct weight square = { .role = WEIGHT_MATRIX, .rows = WIDTH, .cols = WIDTH };
+static const struct weight wide = { .role = WEIGHT_MATRIX, .rows = 2 * WIDTH, .cols = WIDTH };
+static const struct modulated rms = { .norm = { NORM_RMS, 1e-5F, NULL } };
+
+static struct plan plan, *const p = &plan;
+static struct error err;
+
+static bool always(const void *context, const struct plan *of, const struct node *linear)
+{
+    (void)context, (void)of, (void)linear;
+    return true;
+}
+
+static uint64_t some_scratch(const void *context, const struct plan *of, const struct node *node)
+{
+    (void)context, (void)of;
+    return node->out.rows % 3 * 1000;
+}
+
+static val begin(struct caps caps)
+{
+    caps.activation = DT_BF16;
+    plan_begin(p, &caps);
+    return plan_input(p, 0, DT_NONE, 5, WIDTH);
+}
+
+static void expect_ops(val result, const enum op *ops, int count)
+{
+    plan_output(p, 1, result);
+    assert_int_equal(plan_finish(p, &err), ST_OK);
+    assert_int_equal(p->node_count, count);
+    for (int i = 0; i < count; i++)
+        assert_int_equal(p->nodes[i].op, ops[i]);
+    plan_release(p);
+}
+
+#define EXPECT_OPS(result, ...)                                                                    \
+    expect_ops(result, (enum op[]){ __VA_ARGS__ }, COUNT_OF(((enum op[]){ __VA_ARGS__ })))
+
+static val project(val x, const struct weight *weight)
+{
+    return op_linear(p, x, (struct linear){ .weight = weight });
+}
+
+static val feed_forward(val x)
+{
+    val h = project(op_glu(p, project(op_norm(p, x, rms), &wide), ACT_SILU), &square);
+    return op_norm(p, op_residual(p, x, h, (struct branch){ 0 }), rms);
+}
+
+static void neighbours_fuse_as_far_as_the_executor_can(void **state)
+{
+    (void)state;
+    EXPECT_OPS(feed_forward(begin((struct caps){ 0 })), OP_NORM, OP_LINEAR, OP_GLU, OP_LINEAR, OP_NORM);
+    EXPECT_OPS(feed_forward(begin((struct caps){ .fuses = always })), OP_NORM, OP_LINEAR, OP_LINEAR, OP_NORM);
+}
+
+static void fp8_takes_a_node_only_where_no_row_kernel_makes_the_operand(void **state)
+{
+    (void)state;
+    EXPECT_OPS(feed_forward(begin((struct caps){ .fp8 = true })), OP_NORM, OP_LINEAR, OP_GLU, OP_LINEAR, OP_NORM);
+    EXPECT_OPS(feed_forward(begin((struct caps){ .fp8 = true, .fuses = always })), OP_NORM, OP_LINEAR, OP_COPY, OP_LINEAR, OP_NORM);
+}
+
+static void fresh_results_are_made_where_they_are_joined(void **state)
+{
+    (void)state;
+    val x = begin((struct caps){ 0 });
+    val twice = project(x, &square);
+
+    project(x, &wide); /* never used */
+    EXPECT_OPS(op_join_rows(p, (val[]){ twice, x, twice }, 3), OP_LINEAR, OP_COPY, OP_COPY);
+}
+
+static void the_first_error_is_kept_with_its_label(void **state)
+{
+    (void)state;
+    val x = begin((struct caps){ 0 });
+
+    plan_label(p, "layers.3");
+    x = project(project(x, &wide), &square);
+    plan_label(p, "layers.4");
+    plan_output(p, 1, view_rows(p, x, 9, 1));
+    assert_int_equal(plan_finish(p, &err), ST_INVALID);
+    assert_string_equal(err.text, "layers.3: a linear layer does not fit its input");
+    plan_release(p);
+}
+
+/* Walk the plan with each byte of the arena marked by who last wrote it. */
+static void expect_no_live_byte_overwritten(void)
+{
+    static int owner[MIB];
+
+    assert_in_range(p->arena_bytes, 0, COUNT_OF(owner));
+    for (struct node *node = p->nodes; node < p->nodes + p->node_count; node++) {
+        for (uint64_t i = 0; i < node->scratch_bytes; i++)
+            owner[node->scratch_offset + i] = 0;
+        for (int k = NODE_VALS - 1; k >= 0; k--) {
+            val x = *node_val(node, k);
+            if (!x.buffer || p->buffers[x.buffer].is_port)
+                continue;
+            int *marks = owner + val_offset(p, x);
+            for (int i = 0; i < x.rows * x.cols * dtype_bytes(x.dtype); i++) {
+                if (k >= NODE_READS)
+                    marks[i] = x.buffer;
+                assert_true(marks[i] == x.buffer);
+            }
+        }
+    }
+}
+
+static void the_arena_keeps_live_values_apart(void **state)
+{
+    (void)state;
+    uint64_t random = 3;
+
+    for (int round = 0; round < 200; round++) {
+        val made[24] = { begin((struct caps){ .fp8 = round % 2, .scratch_bytes = some_scratch }) };
+        for (size_t i = 1; i < COUNT_OF(made); i++) {
+            val a = made[test_random(&random) % i], b = made[test_random(&random) % i];
+            if (a.rows + b.rows < 100 && i % 3 == 0)
+                made[i] = op_join_rows(p, (val[]){ a, b }, 2);
+            else
+                made[i] = i % 2 ? feed_forward(a) : project(view_rows(p, a, a.rows / 2, 1), &square);
+        }
+        plan_output(p, 1, op_join_rows(p, made + 18, 6));
+        assert_int_equal(plan_finish(p, &err), ST_OK);
+        expect_no_live_byte_overwritten();
+        plan_release(p);
+    }
+}
+
+static void a_deeper_chain_needs_no_more_memory(void **state)
+{
+    (void)state;
+    uint64_t bytes[2];
+
+    for (int deep = 0; deep < 2; deep++) {
+        val x = begin((struct caps){ 0 });
+        for (int i = 0; i < (deep ? 60 : 4); i++)
+            x = feed_forward(x);
+        plan_output(p, 1, x);
+        assert_int_equal(plan_finish(p, &err), ST_OK);
+        bytes[deep] = p->arena_bytes;
+        plan_release(p);
+    }
+    assert_int_equal(bytes[0], bytes[1]);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(neighbours_fuse_as_far_as_the_executor_can),
+        cmocka_unit_test(fp8_takes_a_node_only_where_no_row_kernel_makes_the_operand),
+        cmocka_unit_test(fresh_results_are_made_where_they_are_joined),
+        cmocka_unit_test(the_first_error_is_kept_with_its_label),
+        cmocka_unit_test(the_arena_keeps_live_values_apart),
+        cmocka_unit_test(a_deeper_chain_needs_no_more_memory),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
