@@ -59,15 +59,19 @@ static val feed_forward(val x)
 static void neighbours_fuse_as_far_as_the_executor_can(void **state)
 {
     (void)state;
-    EXPECT_OPS(feed_forward(begin((struct caps){ 0 })), OP_NORM, OP_LINEAR, OP_GLU, OP_LINEAR, OP_NORM);
-    EXPECT_OPS(feed_forward(begin((struct caps){ .fuses = always })), OP_NORM, OP_LINEAR, OP_LINEAR, OP_NORM);
+    EXPECT_OPS(feed_forward(begin((struct caps){ 0 })), OP_NORM, OP_LINEAR, OP_GLU, OP_LINEAR,
+               OP_NORM);
+    EXPECT_OPS(feed_forward(begin((struct caps){ .fuses = always })), OP_NORM, OP_LINEAR, OP_LINEAR,
+               OP_NORM);
 }
 
 static void fp8_takes_a_node_only_where_no_row_kernel_makes_the_operand(void **state)
 {
     (void)state;
-    EXPECT_OPS(feed_forward(begin((struct caps){ .fp8 = true })), OP_NORM, OP_LINEAR, OP_GLU, OP_LINEAR, OP_NORM);
-    EXPECT_OPS(feed_forward(begin((struct caps){ .fp8 = true, .fuses = always })), OP_NORM, OP_LINEAR, OP_COPY, OP_LINEAR, OP_NORM);
+    EXPECT_OPS(feed_forward(begin((struct caps){ .fp8 = true })), OP_NORM, OP_LINEAR, OP_GLU,
+               OP_LINEAR, OP_NORM);
+    EXPECT_OPS(feed_forward(begin((struct caps){ .fp8 = true, .fuses = always })), OP_NORM,
+               OP_LINEAR, OP_COPY, OP_LINEAR, OP_NORM);
 }
 
 static void fresh_results_are_made_where_they_are_joined(void **state)
@@ -129,7 +133,8 @@ static void the_arena_keeps_live_values_apart(void **state)
             if (a.rows + b.rows < 100 && i % 3 == 0)
                 made[i] = op_join_rows(p, (val[]){ a, b }, 2);
             else
-                made[i] = i % 2 ? feed_forward(a) : project(view_rows(p, a, a.rows / 2, 1), &square);
+                made[i] =
+                    i % 2 ? feed_forward(a) : project(view_rows(p, a, a.rows / 2, 1), &square);
         }
         plan_output(p, 1, op_join_rows(p, made + 18, 6));
         assert_int_equal(plan_finish(p, &err), ST_OK);

@@ -9,8 +9,13 @@
 #include "worker/slots.h"
 
 static const struct sampling_style turbo = { .shift = 3 };
-static const struct sampling_style qwen = { .guidance_off = 1, .dynamic = true, .base_shift = 0.5,
-    .max_shift = 0.9, .base_patches = 256, .max_patches = 8192, .terminal = 0.02 };
+static const struct sampling_style qwen = { .guidance_off = 1,
+                                            .dynamic = true,
+                                            .base_shift = 0.5,
+                                            .max_shift = 0.9,
+                                            .base_patches = 256,
+                                            .max_patches = 8192,
+                                            .terminal = 0.02 };
 
 static struct schedule schedule;
 
@@ -41,7 +46,8 @@ static void guidance_ends_once_the_truncation_is_passed(void **state)
     Bulkhead__Sampling sampling = with_steps(8);
 
     sampling.guidance = 0.5;
-    sampling.optional_cfg_truncation_case = BULKHEAD__SAMPLING__OPTIONAL_CFG_TRUNCATION_CFG_TRUNCATION;
+    sampling.optional_cfg_truncation_case =
+        BULKHEAD__SAMPLING__OPTIONAL_CFG_TRUNCATION_CFG_TRUNCATION;
     sampling.cfg_truncation = 0.25; /* exactly 1 - sigmas[4], which is still guided */
     schedule_make(&turbo, &sampling, 4096, &schedule);
     assert_int_equal(schedule.guided_steps, 5);
@@ -55,10 +61,12 @@ static void every_schedule_falls_to_zero(void **state)
     uint64_t random = 2;
 
     for (int i = 0; i < 2000; i++) {
-        Bulkhead__Sampling sampling = with_steps(1 + test_random(&random) % (i % 2 ? 3 : LIMIT_STEPS));
+        Bulkhead__Sampling sampling =
+            with_steps(1 + test_random(&random) % (i % 2 ? 3 : LIMIT_STEPS));
         sampling.optional_strength_case = BULKHEAD__SAMPLING__OPTIONAL_STRENGTH_STRENGTH;
         sampling.strength = i % 5 ? (1 + test_random(&random) % 100) / 100.0 : 1e-300;
-        schedule_make(i % 3 ? &qwen : &turbo, &sampling, 1 + test_random(&random) % 65536, &schedule);
+        schedule_make(i % 3 ? &qwen : &turbo, &sampling, 1 + test_random(&random) % 65536,
+                      &schedule);
         assert_in_range(schedule.steps, 1, sampling.steps);
         assert_true(schedule.sigmas[0] <= 1 && schedule.sigmas[schedule.steps] == 0);
         for (int step = 0; step < schedule.steps; step++)
