@@ -9,19 +9,12 @@
 #include "base/half.h"
 #include "base/size.h"
 #include "tests/support/reference.h"
-
-static uint64_t next_bits(uint64_t *state)
-{
-    uint64_t z = *state += 0x9e3779b97f4a7c15; /* SplitMix64 */
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-}
+#include "tests/support/testing.h"
 
 /* Near enough: the sum of four uniform values. */
 static float next_normal(uint64_t *state)
 {
-    uint64_t bits = next_bits(state);
+    uint64_t bits = test_random(state);
     int sum = (bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48);
     return (sum - 131070) / 37837.2f;
 }
@@ -44,14 +37,14 @@ void draw_name(struct draw *d, const char *format, ...)
 
 int draw_below(struct draw *d, int count)
 {
-    return next_bits(&d->state) % count;
+    return test_random(&d->state) % count;
 }
 
 val draw_input(struct draw *d, int form, int rows, int cols, float mean, float deviation)
 {
     int margin = form & AS_VIEW ? 3 : form & AS_ALIGNED_VIEW ? 16 : 0, port = d->ports_used++;
     int all_rows = rows + (margin ? 3 : 0), all_cols = cols + margin + margin / 4 * 4;
-    uint64_t state = next_bits(&d->state);
+    uint64_t state = test_random(&d->state);
     assert(port < PLAN_MAX_PORTS);
     if (!d->inputs[port]) {
         d->inputs[port] = must_alloc(d->pool, (size_t)all_rows * all_cols, sizeof(float));
@@ -144,14 +137,14 @@ static struct stored make_stored(struct draw *d, enum dtype dtype, int rows, int
                                  float deviation, uint64_t *state)
 {
     struct stored matrix = { .dtype = dtype, .rows = rows, .cols = cols, .scale = 1 };
-    matrix.name = pool_printf(d->pool, "weight-%016lx", (unsigned long)next_bits(state));
+    matrix.name = pool_printf(d->pool, "weight-%016lx", (unsigned long)test_random(state));
     bool fp8 = dtype == DT_F8_E4M3 || dtype == DT_F8_E5M2;
     if (fp8 && rows % 2)
         matrix.plane[PLANE_ROW_SCALES] = ""; /* so that it is counted */
 
     unsigned char *planes[PLANE_COUNT] = { 0 };
     for (int plane = 0; plane < PLANE_COUNT; plane++) {
-        uint64_t bytes = stored_plane_bytes(&matrix, plane), misalignment = next_bits(state) % 2;
+        uint64_t bytes = stored_plane_bytes(&matrix, plane), misalignment = test_random(state) % 2;
         if (!bytes)
             continue;
         planes[plane] =
@@ -166,7 +159,7 @@ static struct stored make_stored(struct draw *d, enum dtype dtype, int rows, int
     }
     for (int plane = 0; plane < PLANE_COUNT; plane++)
         for (uint64_t i = 0, bytes = stored_plane_bytes(&matrix, plane); i < bytes; i++)
-            planes[plane][i] = next_bits(state) & (fp8 ? 0xbf : 0xff); /* fp8 below 2 */
+            planes[plane][i] = test_random(state) & (fp8 ? 0xbf : 0xff); /* fp8 below 2 */
     fill_scales(&matrix, planes, deviation, state);
     if (fp8)
         matrix.scale = 2 * deviation;
@@ -176,7 +169,7 @@ static struct stored make_stored(struct draw *d, enum dtype dtype, int rows, int
 static struct weight *make_weight(struct draw *d, enum weight_role role,
                                   const struct part_shape *parts, int cols, float mean)
 {
-    uint64_t state = next_bits(&d->state);
+    uint64_t state = test_random(&d->state);
     if (d->weights_used++ < d->weight_count)
         return d->weights[d->weights_used - 1];
     assert(d->weight_count < DRAW_MAX_WEIGHTS);
@@ -223,7 +216,7 @@ struct weight *draw_kernel(struct draw *d, enum dtype dtype, int out, int in, in
 
 void draw_patch(struct draw *d, const struct stored *target, bool kronecker, int first_row)
 {
-    uint64_t state = next_bits(&d->state);
+    uint64_t state = test_random(&d->state);
     int rank = DRAW_ONE_OF(d, 1, 5, 16), rows = first_row + target->rows, cols = target->cols;
     enum dtype dtype = DRAW_ONE_OF(d, DT_F32, DT_BF16, DT_F16);
     if (d->patches_used++ < d->patch_count)
