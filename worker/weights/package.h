@@ -67,3 +67,19 @@ void component_ignore(struct component *component, const char *pattern);
 
 /* Fails, listing some, if any tensor is neither taken nor ignored. */
 enum status component_check_all_taken(const struct component *component, struct error *err);
+
+/* How a component is stored. A random one counts the tensors taken so far. */
+struct component_summary {
+    const char *format; /* "safetensors", "gguf", "cmf" or "random" */
+    int files;
+    uint64_t tensors[DT_COUNT], bytes[DT_COUNT]; /* DT_NONE: types that cannot be read */
+    bool hashed;                                 /* component_verify() has something to check */
+    /* The settings that no file states, for which the published model's stand in, as in
+     * "rope_theta 256.0, norm_eps 1e-5"; NULL if there are none. */
+    const char *assumed;
+};
+
+struct component_summary component_summarize(const struct component *component);
+
+/* Read every tensor for which the file records a hash, and compare. */
+enum status component_verify(const struct component *component, struct error *err);

@@ -1,0 +1,164 @@
+#include "worker/weights/component.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "worker/weights/names.h"
+#include "worker/weights/random.h"
+
+const char *component_kind_name(enum component_kind kind)
+{
+    return kind == COMPONENT_TEXT_ENCODER ? "text encoder" : kind == COMPONENT_DIT ? "DiT" : "VAE";
+}
+
+const char *config_architecture(const json_t *config, enum component_kind kind)
+{
+    return json_string_value(
+        json_object_get(config, kind == COMPONENT_TEXT_ENCODER ? "model_type" : "_class_name"));
+}
+
+/* CMF's packer drops the layer that Z-Image never runs. Its place is counted again, so that "all
+ * layers but the last" means the same for every file. */
+static enum status count_dropped_layer(json_t *config, struct error *err)
+{
+    json_int_t layers = json_integer_value(json_object_get(config, "num_hidden_layers"));
+
+    if (!json_is_false(json_object_get(config, "final_norm")) || layers >= TENSOR_MAX_COUNT)
+        return ST_OK;
+    json_object_del(config, "final_norm");
+    json_object_del(config, "layer_types");
+    if (json_object_set_new(config, "num_hidden_layers", json_integer(layers + 1)) != 0)
+        return fail_no_memory(err);
+    return ST_OK;
+}
+
+enum status component_load(struct component *component, const struct weight_file *file,
+                           const json_t *hint, struct error *err)
+{
+    json_t *embedded;
+
+    component->format = file->format;
+    TRY(parts_select(component, file, err));
+    TRY(scales_fold(component, file, err));
+    TRY(names_translate(component, file, err));
+    if (component->config)
+        return ST_OK;
+
+    TRY(parts_config(component, file, &embedded, err));
+    if (config_architecture(embedded, component->kind))
+        component->config = embedded;
+    else
+        TRY(geometry_infer(component, file, embedded ? embedded : hint, err));
+    if (embedded && json_object_update(component->config, embedded) != 0)
+        return fail_no_memory(err);
+    return count_dropped_layer(component->config, err);
+}
+
+const json_t *component_config(const struct component *component)
+{
+    return component->config;
+}
+
+const char *component_path(const struct component *component)
+{
+    return component->path;
+}
+
+bool component_shape(const struct component *component, const char *name, struct tensor_shape *out)
+{
+    const struct tensor *tensor = tensors_find(&component->tensors, name);
+
+    if (tensor)
+        *out = tensor->shape;
+    return tensor || (component->random && random_shape(component, name, out));
+}
+
+static struct tensor_shape without_ones(const struct tensor_shape *shape)
+{
+    struct tensor_shape squeezed = { 0 };
+
+    for (int i = 0; i < shape->rank; i++)
+        if (shape->dims[i] != 1)
+            squeezed.dims[squeezed.rank++] = shape->dims[i];
+    return squeezed;
+}
+
+static bool same_shape(const struct tensor_shape *left, const struct tensor_shape *right)
+{
+    struct tensor_shape a = without_ones(left), b = without_ones(right);
+
+    return a.rank == b.rank && memcmp(a.dims, b.dims, sizeof a.dims) == 0;
+}
+
+enum status component_take(struct component *component, const char *name,
+                           const struct tensor_shape *shape, struct stored *out, struct error *err)
+{
+    char found[SHAPE_TEXT_BYTES], wanted[SHAPE_TEXT_BYTES];
+
+    if (component->random && !tensors_find(&component->tensors, name))
+        TRY(random_add_tensor(component, name, shape, err));
+
+    struct tensor *tensor = tensors_find(&component->tensors, name);
+    if (!tensor)
+        return fail(err, ST_INVALID, "%s: tensor %s is missing", component->path, name);
+    TRY(tensor_check_readable(tensor, err));
+    if (!same_shape(&tensor->shape, shape))
+        return tensor_fail(tensor, err, "has shape %s where the model needs %s",
+                           shape_text(&tensor->shape, found), shape_text(shape, wanted));
+
+    struct stored matrix = tensor->matrix;
+    shape_as_matrix(shape, &matrix.rows, &matrix.cols);
+    if (matrix.rows != tensor->matrix.rows &&
+        (dtype_bytes(matrix.dtype) == 0 || matrix.plane[PLANE_ROW_SCALES]))
+        return tensor_fail(tensor, err, "is quantised by rows as %s, and cannot be read as %s",
+                           shape_text(&tensor->shape, found), shape_text(shape, wanted));
+    tensor->used = true;
+    *out = matrix;
+    return ST_OK;
+}
+
+void component_ignore(struct component *component, const char *pattern)
+{
+    for (size_t i = 0; i < component->tensors.count; i++)
+        if (fnmatch(pattern, component->tensors.items[i]->matrix.name, 0) == 0)
+            component->tensors.items[i]->used = true;
+}
+
+enum status component_check_all_taken(const struct component *component, struct error *err)
+{
+    struct name_listing strays = { 0 };
+
+    for (size_t i = 0; i < component->tensors.count; i++)
+        if (!component->tensors.items[i]->used)
+            listing_add(&strays, component->tensors.items[i]->name_in_file);
+    if (strays.count == 0)
+        return ST_OK;
+    return fail(err, ST_INVALID, "%s has tensors that this %s has no place for: %s",
+                component->path, component_kind_name(component->kind), listing_finish(&strays));
+}
+
+struct component_summary component_summarize(const struct component *component)
+{
+    struct component_summary summary = { .format = component->format,
+                                         .files = component->files,
+                                         .assumed = component->assumed };
+
+    for (size_t i = 0; i < component->tensors.count; i++) {
+        const struct tensor *tensor = component->tensors.items[i];
+        enum dtype dtype = tensor->matrix.dtype;
+
+        summary.tensors[dtype]++;
+        summary.bytes[dtype] +=
+            dtype == DT_NONE ? tensor->payload.size : stored_bytes(&tensor->matrix);
+        summary.hashed |= tensor->hashed;
+    }
+    return summary;
+}
+
+enum status component_verify(const struct component *component, struct error *err)
+{
+    for (size_t i = 0; i < component->tensors.count; i++)
+        TRY(cmf_verify(component->tensors.items[i], err));
+    return ST_OK;
+}

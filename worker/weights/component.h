@@ -1,0 +1,53 @@
+/* The inside of a component, and the steps that make one from files. */
+#pragma once
+
+#include "worker/weights/file.h"
+#include "worker/weights/published.h"
+
+struct component {
+    struct arena *arena;
+    enum component_kind kind;
+    const char *path, *format;
+    int files;
+    struct tensor_list tensors;
+    json_t *config;
+    const char *assumed;           /* see struct component_summary */
+    struct random_weights *random; /* makes whatever is taken; NULL for real weights */
+};
+
+/* "text encoder", "DiT" or "VAE". */
+const char *component_kind_name(enum component_kind kind);
+
+/* The value that names the architecture in such a component's config, or NULL. */
+const char *config_architecture(const json_t *config, enum component_kind kind);
+
+/* Take the component's tensors from a file, under diffusers' names and with their scales folded
+ * in. Without a config of its own it gets one from the tensors, and from `hint`, the config of
+ * the part that it replaces (or NULL), whatever they do not show. */
+enum status component_load(struct component *component, const struct weight_file *file,
+                           const json_t *hint, struct error *err);
+
+/* ---- parts.c ---- */
+
+/* What precedes the names of a kind's tensors in the file, or false if it has none of them. */
+bool parts_find(const struct weight_file *file, enum component_kind kind,
+                char prefix[TENSOR_MAX_NAME]);
+
+/* Copy the component's own tensors, without their prefix, leaving out those that nothing reads. */
+enum status parts_select(struct component *component, const struct weight_file *file,
+                         struct error *err);
+
+/* The config that a CMF file embeds for the component, or NULL. */
+enum status parts_config(struct component *component, const struct weight_file *file, json_t **out,
+                         struct error *err);
+
+/* ---- scales.c ---- */
+
+/* Attach fp8 scales to their weights, and refuse every other way of quantising. */
+enum status scales_fold(struct component *component, const struct weight_file *file,
+                        struct error *err);
+
+/* ---- geometry.c, geometry_vae.c ---- */
+
+enum status geometry_infer(struct component *component, const struct weight_file *file,
+                           const json_t *hint, struct error *err);

@@ -1,0 +1,23 @@
+/* Folders as diffusers and transformers save them. */
+#pragma once
+
+#include "worker/weights/file.h"
+
+bool folder_exists(const char *path);
+
+/* FOLDER/NAME if that exists (even as a dangling link, which then fails by name), else NULL. */
+enum status folder_find(struct arena *arena, const char *folder, const char *name, const char **out,
+                        struct error *err);
+
+/* The JSON object in FOLDER/NAME, or NULL if there is no such file. */
+enum status folder_json(struct arena *arena, const char *folder, const char *name, size_t flags,
+                        json_t **out, struct error *err);
+
+/* One component's weights, with all its shards presented as one file. */
+enum status folder_weights(struct arena *arena, const char *folder, struct weight_file *out,
+                           int *files, struct error *err);
+
+/* The folder's tokenizer.json, or one built from vocab.json and merges.txt. `out` is left empty
+ * if it has neither. */
+enum status folder_tokenizer(struct arena *arena, const char *folder, struct bytes *out,
+                             struct error *err);

@@ -1,0 +1,437 @@
+/* Where each part of a model comes from: a pipeline's folder, a part's own folder, a file with one
+ * or several parts, or nowhere but a random generator. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "base/text.h"
+#include "worker/weights/component.h"
+#include "worker/weights/folder.h"
+#include "worker/weights/random.h"
+
+static const char *const subfolders[COMPONENT_KINDS] = { "text_encoder", "transformer", "vae" };
+static const char *const flags[COMPONENT_KINDS] = { "--text-encoder", "--dit", "--vae" };
+
+struct package {
+    struct arena arena;
+    const char *model, *tokenizer_path, *overrides[COMPONENT_KINDS];
+    enum { MODEL_NONE, MODEL_PIPELINE, MODEL_PART_FOLDER, MODEL_FILE, MODEL_RANDOM } layout;
+    struct weight_file file; /* the model's, unless it is a pipeline or random */
+    bool packed;             /* a random model's DiT */
+    enum family family;      /* FAMILY_COUNT for a lone autoencoder */
+    json_t *scheduler, *defaults;
+    struct bytes tokenizer;
+    struct component *components[COMPONENT_KINDS];
+    struct weight_file part_files[COMPONENT_KINDS];
+};
+
+static bool file_holds(const struct weight_file *file, enum component_kind kind)
+{
+    char prefix[TENSOR_MAX_NAME];
+
+    return parts_find(file, kind, prefix);
+}
+
+/* ---- Components ---- */
+
+static enum status load_folder(struct package *package, struct component *component,
+                               const json_t *hint, struct error *err)
+{
+    struct weight_file *file = &package->part_files[component->kind];
+
+    TRY(folder_json(&package->arena, component->path, "config.json", 0, &component->config, err));
+    TRY(folder_weights(&package->arena, component->path, file, &component->files, err));
+    /* Primal's config is its author's own, and says nothing that we need. */
+    if (component->kind == COMPONENT_VAE && !config_architecture(component->config, COMPONENT_VAE))
+        component->config = NULL;
+    return component_load(component, file, hint, err);
+}
+
+/* A file that diffusers or transformers named has its config beside it. */
+static enum status read_config_beside(struct component *component, struct error *err)
+{
+    static const char *const saved[] = { "model.*", "diffusion_pytorch_model.*", NULL };
+    const char *slash = strrchr(component->path, '/');
+    const char *folder = slash ? pool_printf(&component->arena->pool, "%.*s/",
+                                             (int)(slash - component->path), component->path)
+                               : ".";
+
+    if (!folder)
+        return fail_no_memory(err);
+    if (name_matches(slash ? slash + 1 : component->path, saved))
+        TRY(folder_json(component->arena, folder, "config.json", 0, &component->config, err));
+    if (!config_architecture(component->config, component->kind))
+        component->config = NULL;
+    return ST_OK;
+}
+
+static enum status load_file(struct component *component, const struct weight_file *file,
+                             const json_t *hint, struct error *err)
+{
+    static const char *const supported[COMPONENT_KINDS] = { "Qwen3, Qwen2.5-VL or Gemma 2",
+                                                            "Z-Image, Lumina 2 or Qwen-Image",
+                                                            "FLUX, Qwen-Image or Primal" };
+
+    if (!file_holds(file, component->kind))
+        return fail(err, ST_INVALID, "%s holds no %s %s%s%s", file->path,
+                    supported[component->kind], component_kind_name(component->kind),
+                    file->tensors.count ? "; its first tensor is " : "",
+                    file->tensors.count ? file->tensors.items[0]->name_in_file : "");
+    component->files = 1;
+    TRY(read_config_beside(component, err));
+    return component_load(component, file, hint, err);
+}
+
+/* The config of the part that an override replaces, or NULL. */
+static enum status find_hint(struct package *package, struct component *component, json_t **hint,
+                             struct error *err)
+{
+    const char *folder = NULL;
+
+    *hint = NULL;
+    if (package->layout == MODEL_FILE && file_holds(&package->file, component->kind))
+        return parts_config(component, &package->file, hint, err);
+    if (package->layout == MODEL_PIPELINE)
+        TRY(folder_find(&package->arena, package->model, subfolders[component->kind], &folder,
+                        err));
+    return folder ? folder_json(&package->arena, folder, "config.json", 0, hint, err) : ST_OK;
+}
+
+static enum status load_override(struct package *package, struct component *component,
+                                 struct error *err)
+{
+    struct weight_file *file = &package->part_files[component->kind];
+    const char *inner;
+    json_t *hint;
+
+    component->path = package->overrides[component->kind];
+    TRY(find_hint(package, component, &hint, err));
+    if (!folder_exists(component->path)) {
+        TRY(weight_file_open(&package->arena, component->path, file, err));
+        return load_file(component, file, hint, err);
+    }
+    TRY(folder_find(&package->arena, component->path, subfolders[component->kind], &inner, err));
+    if (inner)
+        component->path = inner;
+    return load_folder(package, component, hint, err);
+}
+
+static enum status fail_absent(const struct package *package, enum component_kind kind,
+                               struct error *err)
+{
+    const char *architecture = json_string_value(
+        json_object_get(json_object_get(package->file.metadata, "arch"), "arch_name"));
+
+    if (architecture && package->family == FAMILY_COUNT &&
+        file_holds(&package->file, COMPONENT_VAE))
+        return fail(err, ST_GONE, "%s is a %s model, of which only the autoencoder is supported",
+                    package->model, architecture);
+    if (!package->model)
+        return fail(err, ST_GONE, "there is no %s: give %s or --model", component_kind_name(kind),
+                    flags[kind]);
+    return fail(err, ST_GONE, "%s has no %s: give %s", package->model, component_kind_name(kind),
+                flags[kind]);
+}
+
+static enum status load_from_model(struct package *package, struct component *component,
+                                   struct error *err)
+{
+    enum component_kind kind = component->kind;
+
+    component->path = package->model;
+    if (package->layout == MODEL_RANDOM)
+        return random_load(component, package->family, package->packed, err);
+    if (package->layout == MODEL_PIPELINE) {
+        TRY(folder_find(&package->arena, package->model, subfolders[kind], &component->path, err));
+        return component->path ? load_folder(package, component, NULL, err)
+                               : fail_absent(package, kind, err);
+    }
+    if (!file_holds(&package->file, kind))
+        return fail_absent(package, kind, err);
+    if (package->layout == MODEL_PART_FOLDER)
+        return load_folder(package, component, NULL, err);
+    return load_file(component, &package->file, NULL, err);
+}
+
+static enum status load_component(struct package *package, enum component_kind kind,
+                                  struct error *err)
+{
+    if (package->components[kind])
+        return ST_OK;
+
+    struct component *component = pool_alloc(&package->arena.pool, 1, sizeof *component);
+    if (!component)
+        return fail_no_memory(err);
+    *component = (struct component){ .arena = &package->arena, .kind = kind };
+    TRY(package->overrides[kind] ? load_override(package, component, err)
+                                 : load_from_model(package, component, err));
+    package->components[kind] = component;
+    return ST_OK;
+}
+
+enum status package_component(struct package *package, enum component_kind kind,
+                              struct component **out, struct error *err)
+{
+    if (kind != COMPONENT_VAE && package->family == FAMILY_COUNT)
+        return fail_absent(package, kind, err);
+    TRY(load_component(package, kind, err));
+    *out = package->components[kind];
+    return ST_OK;
+}
+
+/* ---- Opening ---- */
+
+static enum status open_pipeline(struct package *package, const json_t *index, struct error *err)
+{
+    const char *name = json_string_value(json_object_get(index, "_class_name"));
+
+    package->layout = MODEL_PIPELINE;
+    package->defaults = json_object_get(index, "_defaults");
+    for (int family = 0; name && family < FAMILY_COUNT; family++)
+        if (strcmp(name, published_models[family].pipeline) == 0)
+            package->family = family;
+    if (package->family == FAMILY_COUNT)
+        return fail(err, ST_INVALID,
+                    "%s/model_index.json names the unknown architecture %s; ZImagePipeline, "
+                    "Lumina2Pipeline and QwenImagePipeline are supported",
+                    package->model, name ? name : "(none)");
+    return folder_json(&package->arena, package->model, "scheduler/scheduler_config.json", 0,
+                       &package->scheduler, err);
+}
+
+static enum status open_folder(struct package *package, struct error *err)
+{
+    const char *inner;
+    json_t *index;
+    int files;
+
+    TRY(folder_json(&package->arena, package->model, "model_index.json", 0, &index, err));
+    if (index)
+        return open_pipeline(package, index, err);
+    TRY(folder_find(&package->arena, package->model, subfolders[COMPONENT_DIT], &inner, err));
+    if (inner)
+        return fail(err, ST_INVALID, "%s/model_index.json is missing", package->model);
+    package->layout = MODEL_PART_FOLDER;
+    if (folder_weights(&package->arena, package->model, &package->file, &files, err) == ST_OK)
+        return ST_OK;
+    if (package->file.path)
+        return err->status;
+    return fail(err, err->status, "%s, and no model_index.json either", err->text);
+}
+
+static enum status open_model(struct package *package, struct error *err)
+{
+    if (text_starts_with(package->model, RANDOM_PREFIX)) {
+        package->layout = MODEL_RANDOM;
+        TRY(random_parse_name(package->model, &package->family, &package->packed, err));
+        package->scheduler = json_loads(published_models[package->family].scheduler, 0, NULL);
+        return arena_keep_json(&package->arena, package->scheduler, err);
+    }
+    if (folder_exists(package->model)) {
+        TRY(open_folder(package, err));
+    } else {
+        package->layout = MODEL_FILE;
+        TRY(weight_file_open(&package->arena, package->model, &package->file, err));
+    }
+
+    bool known = package->layout == MODEL_PIPELINE;
+    for (int kind = 0; kind < COMPONENT_KINDS; kind++)
+        known |= file_holds(&package->file, kind);
+    if (known)
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%s has an unknown architecture: it holds no part of Z-Image, Lumina 2 or "
+                "Qwen-Image, and no supported autoencoder",
+                package->model);
+}
+
+/* Outside a pipeline's folder, the DiT or else the text encoder tells the family. */
+static enum status settle_family(struct package *package, enum component_kind kind,
+                                 struct error *err)
+{
+    if (!package->overrides[kind] &&
+        (package->family != FAMILY_COUNT || !file_holds(&package->file, kind)))
+        return ST_OK;
+    TRY(load_component(package, kind, err));
+
+    const struct component *component = package->components[kind];
+    const char *architecture = config_architecture(component->config, kind);
+    enum family family = published_family(kind, architecture);
+    if (family == FAMILY_COUNT)
+        return fail(err, ST_INVALID, "%s: the %s has the unknown architecture %s", component->path,
+                    component_kind_name(kind), architecture ? architecture : "(none)");
+    if (package->family != FAMILY_COUNT && family != package->family)
+        return fail(err, ST_INVALID, "%s is a %s for %s, but the rest of the model is %s",
+                    component->path, component_kind_name(kind), published_models[family].name,
+                    published_models[package->family].name);
+    package->family = family;
+    return ST_OK;
+}
+
+/* These CMF pipelines are read only for their autoencoders. */
+static bool has_foreign_pipeline(const struct package *package)
+{
+    static const char *const foreign[] = { "qwen_image21", "moss_image", NULL };
+    const char *architecture = json_string_value(
+        json_object_get(json_object_get(package->file.metadata, "arch"), "arch_name"));
+
+    return architecture && name_matches(architecture, foreign);
+}
+
+/* What a CMF file says about sampling goes with its DiT. */
+static enum status read_embedded_settings(struct package *package, const struct weight_file *file,
+                                          struct error *err)
+{
+    static const char *const schedulers[] = { "zimage.scheduler_json",
+                                              "image.scheduler_config_json" };
+
+    for (size_t i = 0; i < COUNT_OF(schedulers); i++)
+        if (tensors_find(&file->tensors, schedulers[i]))
+            TRY(weight_file_json(&package->arena, file, schedulers[i], &package->scheduler, err));
+    if (tensors_find(&file->tensors, "zimage.config_json"))
+        TRY(weight_file_json(&package->arena, file, "zimage.config_json", &package->defaults, err));
+    return ST_OK;
+}
+
+static enum status open_package(struct package *package, const struct package_source *source,
+                                struct error *err)
+{
+    const char *given[] = { source->model, source->tokenizer, source->text_encoder, source->dit,
+                            source->vae };
+    const char **kept[] = { &package->model, &package->tokenizer_path,
+                            &package->overrides[COMPONENT_TEXT_ENCODER],
+                            &package->overrides[COMPONENT_DIT],
+                            &package->overrides[COMPONENT_VAE] };
+
+    for (size_t i = 0; i < COUNT_OF(given); i++)
+        if (given[i] && !(*kept[i] = pool_printf(&package->arena.pool, "%s", given[i])))
+            return fail_no_memory(err);
+    package->family = FAMILY_COUNT;
+    if (package->model)
+        TRY(open_model(package, err));
+    if (has_foreign_pipeline(package))
+        return ST_OK;
+    TRY(settle_family(package, COMPONENT_DIT, err));
+    TRY(settle_family(package, COMPONENT_TEXT_ENCODER, err));
+    TRY(read_embedded_settings(package, &package->file, err));
+    return read_embedded_settings(package, &package->part_files[COMPONENT_DIT], err);
+}
+
+enum status package_open(const struct package_source *source, struct package **out,
+                         struct error *err)
+{
+    struct package *package = calloc(1, sizeof *package);
+
+    if (!package)
+        return fail_no_memory(err);
+
+    enum status status = open_package(package, source, err);
+    if (status == ST_OK)
+        *out = package;
+    else
+        package_close(package);
+    return status;
+}
+
+void package_close(struct package *package)
+{
+    if (package)
+        arena_release(&package->arena);
+    free(package);
+}
+
+const char *package_pipeline(const struct package *package)
+{
+    return package->family == FAMILY_COUNT ? NULL : published_models[package->family].pipeline;
+}
+
+const json_t *package_scheduler(const struct package *package)
+{
+    return package->scheduler;
+}
+
+const json_t *package_defaults(const struct package *package)
+{
+    return package->defaults;
+}
+
+/* ---- The tokenizer. Each search leaves package->tokenizer empty if it finds none. ---- */
+
+static enum status search_file(struct package *package, const struct weight_file *file,
+                               struct error *err)
+{
+    const struct tensor *tensor = tensors_find(&file->tensors, CMF_VOCABULARY);
+
+    if (!tensor)
+        tensor = tensors_find(&file->tensors, "image.tokenizer_json");
+    if (!tensor || package->tokenizer.size > 0)
+        return ST_OK;
+    TRY(cmf_verify(tensor, err));
+    package->tokenizer = tensor->payload;
+    return ST_OK;
+}
+
+static enum status search_folder(struct package *package, const char *folder, struct error *err)
+{
+    const char *inner;
+
+    if (!folder || !folder_exists(folder) || package->tokenizer.size > 0)
+        return ST_OK;
+    TRY(folder_find(&package->arena, folder, "tokenizer", &inner, err));
+    return folder_tokenizer(&package->arena, inner ? inner : folder, &package->tokenizer, err);
+}
+
+static enum status read_given_tokenizer(struct package *package, struct error *err)
+{
+    struct weight_file file = { .path = package->tokenizer_path };
+
+    if (folder_exists(file.path)) {
+        TRY(search_folder(package, file.path, err));
+    } else {
+        TRY(arena_map_file(&package->arena, file.path, &file.bytes, err));
+        if (bytes_start_with(file.bytes, "CMF\1")) {
+            TRY(weight_file_parse(&package->arena, &file, err));
+            TRY(search_file(package, &file, err));
+        } else if (!text_ends_with(file.path, ".model")) {
+            package->tokenizer = file.bytes;
+        }
+    }
+    if (package->tokenizer.size > 0)
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%s is neither a tokenizer.json nor a folder with one, or with vocab.json and "
+                "merges.txt",
+                file.path);
+}
+
+static enum status find_tokenizer(struct package *package, struct error *err)
+{
+    const char *encoder = package->overrides[COMPONENT_TEXT_ENCODER];
+
+    if (package->tokenizer_path)
+        return read_given_tokenizer(package, err);
+    if (package->layout == MODEL_RANDOM)
+        return random_tokenizer(&package->arena, package->family, &package->tokenizer, err);
+    TRY(search_folder(package, package->model, err));
+    TRY(search_file(package, &package->file, err));
+    TRY(search_folder(package, encoder, err));
+    TRY(search_file(package, &package->part_files[COMPONENT_TEXT_ENCODER], err));
+    if (package->tokenizer.size > 0)
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%s comes with no tokenizer.json: give --tokenizer with that file, or with the "
+                "tokenizer folder of the model's diffusers release",
+                encoder          ? encoder
+                : package->model ? package->model
+                                 : "the model");
+}
+
+enum status package_tokenizer(struct package *package, const char **json, size_t *bytes,
+                              struct error *err)
+{
+    if (package->tokenizer.size == 0)
+        TRY(find_tokenizer(package, err));
+    *json = (const char *)package->tokenizer.data;
+    *bytes = package->tokenizer.size;
+    return ST_OK;
+}

@@ -1,0 +1,141 @@
+/* Which of a file's tensors belong to which component. A part is found by a tensor that it must
+ * have; whatever precedes that name is the part's prefix. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "worker/weights/component.h"
+
+static const char *const landmarks[COMPONENT_KINDS][8] = {
+    [COMPONENT_TEXT_ENCODER] = { "embed_tokens.weight", "token_embd.weight",
+                                 "layers.0.input_layernorm.weight", "blk.0.attn_norm.weight" },
+    [COMPONENT_DIT] = { "cap_embedder.1.weight", "time_caption_embed.caption_embedder.1.weight",
+                        "noise_refiner.0.ffn_norm1.weight", "txt_norm.weight",
+                        "transformer_blocks.0.img_mod.1.weight" },
+    [COMPONENT_VAE] = { "decoder.conv_in.weight", "decoder.conv1.weight", "decoder.conv_out.weight",
+                        "decoder.head.2.weight" },
+};
+
+/* Qwen-Image's CMF bundle has no prefixes. Its DiT gets what these leave. */
+static const char *const unprefixed[COMPONENT_KINDS][8] = {
+    [COMPONENT_TEXT_ENCODER] = { "embed_tokens.*", "layers.*", "norm.*" },
+    [COMPONENT_VAE] = { "encoder.*", "decoder.*", "quant_conv.*", "post_quant_conv.*" },
+};
+
+/* Patterns for a name with a dot put before it. */
+static const char *const never_read[] = {
+    /* The vision tower and the language head. */
+    "*.visual.*",
+    ".vis.*",
+    "*.lm_head.*",
+    ".output.weight",
+    /* Markers, bookkeeping and embedded files. */
+    "*.scaled_fp8",
+    "*.__index_timestep_zero__",
+    "*.logit_scale",
+    "*.spiece_model",
+    "*_json",
+    ".model_sampling.*",
+    "*.num_batches_tracked",
+    "*.rotary_emb.inv_freq",
+    "*.arch_spec",
+    /* Scales of activations, which we never quantise by a stored scale. */
+    "*.scale_input",
+    "*.input_scale",
+    /* A norm that the original Next-DiT declares and never calls. */
+    "*.norm_final.weight",
+    NULL,
+};
+
+struct layout {
+    int parts;
+    bool present[COMPONENT_KINDS];
+    char prefix[COMPONENT_KINDS][TENSOR_MAX_NAME];
+};
+
+bool parts_find(const struct weight_file *file, enum component_kind kind,
+                char prefix[TENSOR_MAX_NAME])
+{
+    prefix[0] = 0;
+    for (const char *const *landmark = landmarks[kind]; *landmark; landmark++)
+        for (size_t i = 0; i < file->tensors.count; i++) {
+            const char *name = file->tensors.items[i]->matrix.name;
+            int length = (int)strlen(name) - (int)strlen(*landmark);
+
+            if (text_ends_with(name, *landmark) && (length == 0 || name[length - 1] == '.')) {
+                snprintf(prefix, TENSOR_MAX_NAME, "%.*s", length, name);
+                return true;
+            }
+        }
+    return false;
+}
+
+static void find_layout(const struct weight_file *file, struct layout *layout)
+{
+    layout->parts = 0;
+    for (int kind = 0; kind < COMPONENT_KINDS; kind++)
+        layout->parts += layout->present[kind] = parts_find(file, kind, layout->prefix[kind]);
+}
+
+/* The kind with the longest prefix that fits; COMPONENT_KINDS if none does. */
+static enum component_kind find_owner(const struct layout *layout, const char *name)
+{
+    enum component_kind owner = COMPONENT_KINDS;
+
+    for (int kind = 0; kind < COMPONENT_KINDS; kind++) {
+        if (!layout->present[kind] || !text_starts_with(name, layout->prefix[kind]))
+            continue;
+
+        size_t length = strlen(layout->prefix[kind]);
+        if (owner == COMPONENT_KINDS || length > strlen(layout->prefix[owner]))
+            owner = kind;
+        else if (length == strlen(layout->prefix[owner]) &&
+                 (name_matches(name + length, unprefixed[kind]) ||
+                  (kind == COMPONENT_DIT && !name_matches(name + length, unprefixed[owner]))))
+            owner = kind;
+    }
+    return owner;
+}
+
+enum status parts_select(struct component *component, const struct weight_file *file,
+                         struct error *err)
+{
+    struct layout layout;
+
+    find_layout(file, &layout);
+
+    const char *prefix = layout.prefix[component->kind];
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        const struct tensor *tensor = file->tensors.items[i];
+        const char *name = tensor->matrix.name;
+        char dotted[TENSOR_MAX_NAME + 1];
+
+        snprintf(dotted, sizeof dotted, ".%s", name);
+        if (name_matches(dotted, never_read))
+            continue;
+        if (layout.parts > 1 && find_owner(&layout, name) != component->kind)
+            continue;
+        name += text_starts_with(name, prefix) ? strlen(prefix) : 0;
+        TRY(tensors_add(component->arena, &component->tensors, name, tensor, err));
+    }
+    return ST_OK;
+}
+
+enum status parts_config(struct component *component, const struct weight_file *file, json_t **out,
+                         struct error *err)
+{
+    static const char *const names[COMPONENT_KINDS][2] = {
+        [COMPONENT_TEXT_ENCODER] = { "te.config_json", "image.text_encoder.config_json" },
+        [COMPONENT_DIT] = { "dit.config_json", "image.config_json" },
+        [COMPONENT_VAE] = { "vae.config_json", "image.vae.config_json" },
+    };
+    struct layout layout;
+
+    *out = NULL;
+    for (int i = 0; i < 2 && !*out; i++)
+        TRY(weight_file_json(component->arena, file, names[component->kind][i], out, err));
+    find_layout(file, &layout);
+    if (!*out && layout.parts == 1)
+        TRY(weight_file_json(component->arena, file, "image.config_json", out, err));
+    return ST_OK;
+}
