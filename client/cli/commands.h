@@ -1,0 +1,9 @@
+/* The commands of `bulkhead`, each in the file of its name. */
+#pragma once
+
+#include "client/cli/arguments.h"
+
+extern const struct command generate_command, status_command;
+
+/* Reads its own flags, and returns the exit code. argv[0] is "serve". */
+int command_serve(int argc, char **argv);

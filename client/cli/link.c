@@ -1,0 +1,128 @@
+#include "client/cli/link.h"
+
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "client/cli/child.h"
+#include "client/cli/terminal.h"
+#include "client/orchestrator/flags.h"
+#include "proto/endpoint.h"
+
+const struct option link_options[] = {
+    { "--connect", "ENDPOINT", "use the running server at ipc://PATH, or at \"default\"" },
+    { "--json", NULL, "print JSON, one object a line" },
+    { 0 },
+};
+
+bool link_is_remote(const struct arguments *arguments)
+{
+    return argument(arguments, "--connect") != NULL;
+}
+
+enum status link_open_running(const struct arguments *arguments, struct link *link,
+                              struct error *err)
+{
+    const char *endpoint = argument(arguments, "--connect");
+    struct endpoint usual;
+
+    *link = (struct link){ 0 };
+    if (!endpoint || strcmp(endpoint, "default") == 0) {
+        TRY(endpoint_default(&usual, err));
+        endpoint = usual.text;
+    }
+    return session_connect(endpoint, 0, &link->client.session, err);
+}
+
+/* Other weights would give another picture; the other flags only say where it is made. */
+static enum status check_unused_flags(const struct arguments *arguments, struct error *err)
+{
+    for (size_t i = 0; i < arguments->count; i++) {
+        const struct given *given = &arguments->given[i];
+        if (!given->for_server || strcmp(given->name, "--model") == 0)
+            continue;
+        const char *value = serve_flag_find(given->name)->value;
+        if (value && strcmp(value, "FILE") == 0)
+            return fail(err, ST_INVALID, "a running server has its own %s; give it to `serve`",
+                        given->name);
+        say("warning: %s has no effect on a running server; give it to `serve`", given->name);
+    }
+    return ST_OK;
+}
+
+static enum status start_server(const struct arguments *arguments, const char *endpoint,
+                                pid_t *server, struct error *err)
+{
+    const char **argv = pool_alloc(arguments->pool, 2 * arguments->count + 6, sizeof *argv);
+    size_t count = 1;
+
+    if (!argv)
+        return fail_no_memory(err);
+    TRY(child_program("bulkhead", arguments->pool, &argv[0], err));
+    argv[count++] = "serve";
+    argv[count++] = "--private";
+    argv[count++] = "--bind";
+    argv[count++] = endpoint;
+    for (size_t i = 0; i < arguments->count; i++) {
+        const struct given *given = &arguments->given[i];
+        if (given->for_server)
+            argv[count++] = given->name;
+        if (given->for_server && serve_flag_find(given->name)->value)
+            argv[count++] = given->value;
+    }
+    return child_start(argv, STDERR_FILENO, server, err);
+}
+
+enum status link_open(const struct arguments *arguments, struct link *link, struct error *err)
+{
+    struct endpoint endpoint;
+    char name[32];
+
+    *link = (struct link){ 0 };
+    if (link_is_remote(arguments)) {
+        TRY(check_unused_flags(arguments, err));
+        return link_open_running(arguments, link, err);
+    }
+    snprintf(name, sizeof name, "private-%d", getpid());
+    TRY(endpoint_named(name, &endpoint, err));
+    TRY(start_server(arguments, endpoint.text, &link->server, err));
+    enum status status = session_connect(endpoint.text, link->server, &link->client.session, err);
+    return status == ST_OK ? ST_OK : link_close(link, status, err);
+}
+
+enum status link_status(struct link *link, struct pool *pool, const Bulkhead__Status **status,
+                        struct error *err)
+{
+    const Bulkhead__ServerReply *reply;
+
+    TRY(session_ask(link->client.session, BULKHEAD__CLIENT_REQUEST__BODY_GET_STATUS, pool, &reply,
+                    err));
+    *status = reply->status;
+    return ST_OK;
+}
+
+enum status link_close(struct link *link, enum status result, struct error *err)
+{
+    progress_clear();
+    if (link->client.session)
+        link->client.session->close(link->client.session);
+    int end = link->server ? child_stop(link->server) : 0;
+    *link = (struct link){ 0 };
+    if (result != ST_GONE || !end)
+        return result;
+    if (WIFSIGNALED(end))
+        return fail(err, ST_GONE, "the private server died: %s", strsignal(WTERMSIG(end)));
+    *err->text = '\0'; /* it has said why */
+    return WEXITSTATUS(end) == 2 ? ST_INVALID : ST_GONE;
+}
+
+enum status link_fail(const bulkhead_error *error, struct error *err)
+{
+    bool invalid = error->code == BULKHEAD_INVALID || error->code == BULKHEAD_UNKNOWN_MODEL;
+
+    return fail(err,
+                invalid                               ? ST_INVALID
+                : error->code == BULKHEAD_UNAVAILABLE ? ST_GONE
+                                                      : ST_IO,
+                "%s", error->message);
+}

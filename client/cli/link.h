@@ -1,0 +1,34 @@
+/* Where a command's jobs go. The only place that chooses a transport. */
+#pragma once
+
+#include "client/cli/arguments.h"
+#include "client/lib/internal.h"
+
+/* --connect and --json. */
+extern const struct option link_options[];
+
+/* A zeroed one is closed. */
+struct link {
+    struct bulkhead_client client;
+    pid_t server; /* a private one, or 0 */
+};
+
+/* Whether link_open() would use a server that someone else started. */
+bool link_is_remote(const struct arguments *arguments);
+
+/* Use --connect's server, or else start a private one. Returns before any server has answered. */
+enum status link_open(const struct arguments *arguments, struct link *link, struct error *err);
+
+/* Use --connect's server, or else the one at the default endpoint. */
+enum status link_open_running(const struct arguments *arguments, struct link *link,
+                              struct error *err);
+
+/* The answer replaces what `pool` held. */
+enum status link_status(struct link *link, struct pool *pool, const Bulkhead__Status **status,
+                        struct error *err);
+
+/* Takes and returns the command's result, which a private server's end may explain better. */
+enum status link_close(struct link *link, enum status result, struct error *err);
+
+/* A failure of the library as a command's. */
+enum status link_fail(const bulkhead_error *error, struct error *err);

@@ -1,0 +1,74 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "client/cli/commands.h"
+#include "client/cli/terminal.h"
+#include "client/lib/bulkhead.h"
+
+enum { EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_BY_SIGNAL = 128 };
+
+static const struct command *const commands[] = { &generate_command, &status_command };
+
+static void print_usage(FILE *out)
+{
+    fputs("Usage: bulkhead COMMAND [OPTIONS]\n\n"
+          "Text to image through isolated worker processes.\n\nCommands:\n",
+          out);
+    fprintf(out, "  %-10s %s\n", "serve", "Keep workers warm and take jobs from clients");
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        fprintf(out, "  %-10s %s\n", commands[i]->name, commands[i]->summary);
+    fputs("\nTry: bulkhead generate \"a red circle on a blue background\" -o demo.png\n"
+          "See `bulkhead COMMAND --help` for its options, and `bulkhead --version`.\n",
+          out);
+}
+
+static enum status run(const char *name, int count, char **words, struct pool *pool,
+                       struct error *err)
+{
+    struct arguments arguments;
+
+    if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help")) {
+        print_usage(stdout);
+        return ST_OK;
+    }
+    if (strcmp(name, "--version") == 0) {
+        printf("bulkhead %s\n", bulkhead_version());
+        return ST_OK;
+    }
+    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+        if (strcmp(name, commands[i]->name) != 0)
+            continue;
+        TRY(arguments_read(commands[i], count, words, pool, &arguments, err));
+        if (!arguments.help)
+            return commands[i]->run(&arguments, err);
+        command_print_help(commands[i], stdout);
+        return ST_OK;
+    }
+    return fail(err, ST_INVALID, "there is no command \"%.60s\"; see `bulkhead --help`", name);
+}
+
+int main(int argc, char **argv)
+{
+    struct pool pool = { 0 };
+    struct error err = { 0 };
+
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_BAD_INPUT;
+    }
+    if (strcmp(argv[1], "serve") == 0)
+        return command_serve(argc - 1, argv + 1);
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    enum status status = run(argv[1], argc - 2, argv + 2, &pool, &err);
+    pool_release(&pool);
+    if (status == ST_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = fail(&err, ST_IO, "cannot write to standard output");
+    if (status == ST_OK)
+        return 0;
+    if (*err.text)
+        say("%s", err.text);
+    if (interruption())
+        return EXIT_BY_SIGNAL + interruption();
+    return status == ST_INVALID ? EXIT_BAD_INPUT : EXIT_FAILED;
+}

@@ -1,0 +1,27 @@
+/* Whole files. Every failure names the path. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* `data` is from malloc(), and the holder's to free. */
+struct bytes {
+    uint8_t *data;
+    size_t length;
+};
+
+/* Pipes too. A NUL, not counted, follows the bytes. ST_GONE if there is no such file. */
+enum status file_read(const char *path, size_t limit_bytes, struct bytes *out, struct error *err);
+
+/* Fails if file_write() would, a full disk aside. Changes nothing. */
+enum status file_check_writable(const char *path, struct error *err);
+
+/* Whatever happens, the path holds either what it held before or all of the new bytes. A link is
+ * replaced, not followed. */
+enum status file_write(const char *path, const void *data, size_t length, struct error *err);
+
+/* Create the folder and any missing above it. */
+enum status folder_create(const char *path, struct error *err);
+enum status folder_create_above(const char *path, struct error *err);

@@ -1,0 +1,166 @@
+#include "client/image/image.h"
+
+#include <libexif/exif-data.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/size.h"
+#include "client/image/edit.h"
+#include "client/image/formats.h"
+
+enum { DEFAULT_QUALITY = 95 };
+
+enum status image_create(uint32_t width, uint32_t height, uint32_t channels, struct image *out,
+                         struct error *err)
+{
+    struct image image = { width, height, channels, NULL };
+
+    if (!width || !height)
+        return fail(err, ST_INVALID, "a picture of %ux%u has no pixels", width, height);
+    if (MAX(width, height) > IMAGE_MAX_SIDE || (uint64_t)width * height > IMAGE_MAX_PIXELS)
+        return fail(err, ST_INVALID, "a picture of %ux%u is past the limit of %d pixels, %d a side",
+                    width, height, IMAGE_MAX_PIXELS, IMAGE_MAX_SIDE);
+    if (channels != 1 && channels != 3 && channels != 4)
+        return fail(err, ST_INVALID, "a picture has 1, 3 or 4 channels, not %u", channels);
+    image.pixels = malloc(image_bytes(&image));
+    if (!image.pixels)
+        return fail_no_memory(err);
+    *out = image;
+    return ST_OK;
+}
+
+void image_release(struct image *image)
+{
+    free(image->pixels);
+    *image = (struct image){ 0 };
+}
+
+int exif_orientation(const uint8_t *bytes, size_t length)
+{
+    static const uint8_t prefix[] = { 'E', 'x', 'i', 'f', 0, 0 };
+    size_t skip = length >= sizeof prefix && !memcmp(bytes, prefix, sizeof prefix) ? 6 : 0;
+    size_t kept = MIN(length - skip, 64 * KIB); /* all that libexif reads */
+    uint8_t *block = malloc(sizeof prefix + kept);
+    int orientation = 0;
+
+    if (!block)
+        return 0;
+    memcpy(block, prefix, sizeof prefix);
+    memcpy(block + sizeof prefix, bytes + skip, kept);
+    ExifData *data = exif_data_new_from_data(block, sizeof prefix + kept);
+    free(block);
+    if (!data)
+        return 0;
+    ExifEntry *entry = exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+    if (entry && entry->format == EXIF_FORMAT_SHORT && entry->size >= 2)
+        orientation = exif_get_short(entry->data, exif_data_get_byte_order(data));
+    exif_data_unref(data);
+    return orientation <= 8 ? orientation : 0;
+}
+
+static enum status turn_upright(const struct decoded *stored, struct image *out, struct error *err)
+{
+    const struct image *from = &stored->image;
+    int turn = stored->orientation;
+    bool transposed = turn >= 5;
+    bool from_right = turn == 2 || turn == 3 || turn == 7 || turn == 8;
+    bool from_bottom = turn == 3 || turn == 4 || turn == 6 || turn == 7;
+
+    TRY(image_create(transposed ? from->height : from->width,
+                     transposed ? from->width : from->height, 4, out, err));
+    for (uint32_t y = 0; y < out->height; y++) {
+        for (uint32_t x = 0; x < out->width; x++) {
+            uint32_t column = transposed ? y : x, row = transposed ? x : y;
+            memcpy(image_at(out, x, y),
+                   image_at(from, from_right ? from->width - 1 - column : column,
+                            from_bottom ? from->height - 1 - row : row),
+                   4);
+        }
+    }
+    return ST_OK;
+}
+
+static enum status decode_stored(const uint8_t *bytes, size_t length, struct decoded *out,
+                                 struct error *err)
+{
+    if (length >= 8 && !memcmp(bytes, "\x89PNG", 4))
+        return decode_png(bytes, length, out, err);
+    if (length >= 3 && !memcmp(bytes, "\xff\xd8\xff", 3))
+        return decode_jpeg(bytes, length, out, err);
+    if (length >= 12 && !memcmp(bytes, "RIFF", 4) && !memcmp(bytes + 8, "WEBP", 4))
+        return decode_webp(bytes, length, out, err);
+    return fail(err, ST_INVALID,
+                length ? "the file is no PNG, JPEG or WebP picture" : "the file is empty");
+}
+
+enum status image_decode(const void *bytes, size_t length, struct image *out, struct error *err)
+{
+    struct decoded stored = { 0 };
+    enum status status = decode_stored(bytes, length, &stored, err);
+
+    *out = (struct image){ 0 };
+    if (status == ST_OK && stored.orientation <= 1) {
+        *out = stored.image;
+        return ST_OK;
+    }
+    if (status == ST_OK)
+        status = turn_upright(&stored, out, err);
+    image_release(&stored.image);
+    return status;
+}
+
+enum status image_read(const char *path, struct image *out, struct error *err)
+{
+    struct bytes file;
+
+    TRY(file_read(path, IMAGE_MAX_FILE_BYTES, &file, err));
+    enum status status = image_decode(file.data, file.length, out, err);
+    free(file.data);
+    return status == ST_OK ? ST_OK : fail(err, status, "cannot read %s: %s", path, err->text);
+}
+
+enum status image_format_of(const char *path, enum image_format *out, struct error *err)
+{
+    static const struct {
+        const char *extension;
+        enum image_format format;
+    } known[] = {
+        { ".png", IMAGE_PNG },
+        { ".jpg", IMAGE_JPEG },
+        { ".jpeg", IMAGE_JPEG },
+        { ".webp", IMAGE_WEBP },
+    };
+    const char *dot = strrchr(path, '.');
+
+    for (size_t i = 0; dot && i < COUNT_OF(known); i++) {
+        if (strcasecmp(dot, known[i].extension) == 0) {
+            *out = known[i].format;
+            return ST_OK;
+        }
+    }
+    return fail(err, ST_INVALID, "cannot write %s: the name must end in .png, .jpg, .jpeg or .webp",
+                path);
+}
+
+enum status image_encode(const struct image *image, const struct image_encoding *how,
+                         struct bytes *out, struct error *err)
+{
+    struct image_encoding settled = *how;
+    struct image opaque = { 0 };
+
+    *out = (struct bytes){ 0 };
+    if (how->quality < 0 || how->quality > 100)
+        return fail(err, ST_INVALID, "the quality must be from 1 to 100, not %d", how->quality);
+    if (how->format == IMAGE_PNG)
+        return encode_png(image, how, out, err);
+    settled.quality = how->quality ? how->quality : DEFAULT_QUALITY;
+    if (image->channels == 1 || (image->channels == 4 && how->format == IMAGE_JPEG)) {
+        TRY(image_to_rgb(image, &opaque, err));
+        image = &opaque;
+    }
+    enum status status = how->format == IMAGE_JPEG ? encode_jpeg(image, &settled, out, err)
+                                                   : encode_webp(image, &settled, out, err);
+    image_release(&opaque);
+    return status;
+}

@@ -1,0 +1,62 @@
+/* Pictures in memory, and PNG, JPEG and WebP files of them. Callable from any thread. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "client/image/file.h"
+
+/* Past these a file is refused from its header, before any memory is taken for it. */
+enum { IMAGE_MAX_PIXELS = 128 << 20, IMAGE_MAX_SIDE = 65535, IMAGE_MAX_FILE_BYTES = 1 << 30 };
+
+/* Rows from the top, no gaps, a byte for each of 1 (grey), 3 (RGB) or 4 (RGBA) channels. Owns its
+ * pixels, which are from malloc(). A zeroed one is empty. */
+struct image {
+    uint32_t width, height, channels;
+    uint8_t *pixels;
+};
+
+static inline size_t image_bytes(const struct image *image)
+{
+    return (size_t)image->width * image->height * image->channels;
+}
+
+static inline uint8_t *image_at(const struct image *image, size_t x, size_t y)
+{
+    return image->pixels + (y * image->width + x) * image->channels;
+}
+
+/* Room for pixels, not cleared. ST_INVALID for a side of 0 or a size past the limits. */
+enum status image_create(uint32_t width, uint32_t height, uint32_t channels, struct image *out,
+                         struct error *err);
+void image_release(struct image *image);
+
+/* A file of any of the three formats, told by its content, as upright RGBA. On failure *out is
+ * empty. */
+enum status image_decode(const void *bytes, size_t length, struct image *out, struct error *err);
+
+/* The same from a path, which a failure names. */
+enum status image_read(const char *path, struct image *out, struct error *err);
+
+enum image_format { IMAGE_PNG, IMAGE_JPEG, IMAGE_WEBP };
+
+/* By the path's extension, in any letter case. */
+enum status image_format_of(const char *path, enum image_format *out, struct error *err);
+
+/* Text kept in the file: a PNG's text chunk or a JPEG's comment. WebP keeps none. */
+struct image_note {
+    const char *key, *text; /* ASCII of at most 79 bytes; UTF-8 */
+};
+
+struct image_encoding {
+    enum image_format format;
+    int quality; /* 1 to 100 for JPEG and WebP, where 100 is lossless; 0 is 95 */
+    const struct image_note *notes;
+    size_t note_count;
+};
+
+/* The same picture and encoding always give the same bytes. JPEG puts transparency on white. */
+enum status image_encode(const struct image *image, const struct image_encoding *how,
+                         struct bytes *out, struct error *err);

@@ -1,0 +1,48 @@
+/* What the library's files share, and what the commands use beyond bulkhead.h. */
+#pragma once
+
+#include <jansson.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "client/lib/bulkhead.h"
+#include "client/lib/request.h"
+#include "client/lib/session.h"
+#include "proto/wire.h"
+
+struct bulkhead_client {
+    struct session *session; /* of any transport; the client owns it */
+};
+
+struct bulkhead_job {
+    /* Fixed once submitted. */
+    struct session *session;
+    uint64_t id;
+    struct bulkhead_request request; /* without its images */
+    struct fitted fit;               /* likewise */
+
+    pthread_mutex_t lock; /* recursive, and held through each callback */
+    pthread_cond_t ended_now;
+    int holders; /* the caller, and the session until the job ends */
+    bulkhead_callback *callback;
+    void *user;
+    struct wire_name stage;
+
+    /* Fixed once `ended`. */
+    atomic_bool ended;
+    bulkhead_error result;
+    struct pool pool;
+    const Bulkhead__Outcome *outcome; /* never NULL */
+    struct image picture;
+    bulkhead_pixels pixels;
+    bulkhead_attempt *attempts; /* one for each of the outcome's */
+};
+
+/* Translate a status for the library's caller. */
+bulkhead_code code_from(enum status status, const struct error *err, bulkhead_error *out);
+
+/* What bulkhead_job_report() prints, for an ended job. NULL if memory runs out. */
+json_t *job_report(bulkhead_job *job);
+
+/* The prompts and settings of a request, with `sampling` in place of its own. */
+json_t *request_report(const struct bulkhead_request *request, const Bulkhead__Sampling *sampling);

@@ -1,0 +1,147 @@
+#include "client/lib/json.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/wire.h"
+
+/* `values` is the field's one value, or the first of its array. */
+static json_t *json_from_value(const ProtobufCFieldDescriptor *field, const void *values, size_t i)
+{
+    switch (field->type) {
+    case PROTOBUF_C_TYPE_INT32:
+        return json_integer(((const int32_t *)values)[i]);
+    case PROTOBUF_C_TYPE_UINT32:
+        return json_integer(((const uint32_t *)values)[i]);
+    case PROTOBUF_C_TYPE_INT64:
+    case PROTOBUF_C_TYPE_UINT64:
+        return json_integer(((const int64_t *)values)[i]);
+    case PROTOBUF_C_TYPE_DOUBLE:
+        return json_real(((const double *)values)[i]);
+    case PROTOBUF_C_TYPE_BOOL:
+        return json_boolean(((const protobuf_c_boolean *)values)[i]);
+    case PROTOBUF_C_TYPE_ENUM:
+        return json_string(wire_enum_name(field->descriptor, ((const int *)values)[i]).text);
+    case PROTOBUF_C_TYPE_STRING:
+        return json_string(((char *const *)values)[i]);
+    case PROTOBUF_C_TYPE_MESSAGE:
+        return json_from_message(((ProtobufCMessage *const *)values)[i]);
+    default:
+        return json_null();
+    }
+}
+
+static json_t *json_from_array(const ProtobufCFieldDescriptor *field, const void *values,
+                               size_t count)
+{
+    json_t *array = json_array();
+
+    for (size_t i = 0; i < count; i++) {
+        if (json_array_append_new(array, json_from_value(field, values, i)) != 0) {
+            json_decref(array);
+            return NULL;
+        }
+    }
+    return array;
+}
+
+json_t *json_from_message(const ProtobufCMessage *message)
+{
+    json_t *object = json_object();
+
+    for (unsigned i = 0; i < message->descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
+        const void *member = (const char *)message + field->offset;
+        const void *quantifier = (const char *)message + field->quantifier_offset;
+        json_t *value;
+
+        if (field->type == PROTOBUF_C_TYPE_BYTES ||
+            (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF && *(uint32_t *)quantifier != field->id))
+            continue;
+        if (field->label == PROTOBUF_C_LABEL_REPEATED)
+            value = json_from_array(field, *(void *const *)member, *(const size_t *)quantifier);
+        else if (field->type != PROTOBUF_C_TYPE_MESSAGE || *(void *const *)member)
+            value = json_from_value(field, member, 0);
+        else
+            continue;
+        if (json_object_set_new(object, field->name, value) != 0) {
+            json_decref(object);
+            return NULL;
+        }
+    }
+    return object;
+}
+
+/* *text, once `file` is closed; NULL if any write to it failed. */
+static char *close_stream(FILE *file, char **text)
+{
+    bool failed = ferror(file);
+
+    if (fclose(file) == 0 && !failed)
+        return *text;
+    free(*text);
+    return NULL;
+}
+
+char *json_to_line(json_t *value)
+{
+    /* A quote inside a string is escaped, so only a key can match. */
+    static const char negative_seed[] = "\"seed\": -";
+    char *dumped = json_dumps(value, JSON_REAL_PRECISION(15)), *rest = dumped, *line = NULL;
+    size_t length;
+    FILE *file = dumped ? open_memstream(&line, &length) : NULL;
+
+    json_decref(value);
+    if (file) {
+        for (char *found; (found = strstr(rest, negative_seed));) {
+            char *sign = found + strlen(negative_seed) - 1;
+            fwrite(rest, 1, sign - rest, file);
+            fprintf(file, "%" PRIu64, (uint64_t)strtoll(sign, &rest, 10));
+        }
+        fputs(rest, file);
+        line = close_stream(file, &line);
+    }
+    free(dumped);
+    return line;
+}
+
+static void quote_long_numbers(const char *text, size_t length, FILE *file)
+{
+    for (size_t at = 0, end; at < length; at = end) {
+        size_t digits = 0;
+
+        end = at + 1;
+        if (text[at] == '"') {
+            while (end < length && text[end] != '"')
+                end += text[end] == '\\' ? 2 : 1;
+            end = MIN(end + 1, length);
+        } else if (text[at] == '-' || isdigit((unsigned char)text[at])) {
+            for (end = at; end < length && text[end] && strchr("0123456789+-.eE", text[end]); end++)
+                digits += isdigit((unsigned char)text[end]) != 0;
+        }
+        const char *quote = digits >= 19 && digits == end - at ? "\"" : "";
+        fputs(quote, file);
+        fwrite(text + at, 1, end - at, file);
+        fputs(quote, file);
+    }
+}
+
+enum status json_from_text(const char *text, size_t length, json_t **out, struct error *err)
+{
+    char *quoted = NULL;
+    size_t quoted_length;
+    json_error_t problem;
+    FILE *file = open_memstream(&quoted, &quoted_length);
+
+    if (!file)
+        return fail_no_memory(err);
+    quote_long_numbers(text, length, file);
+    if (!close_stream(file, &quoted))
+        return fail_no_memory(err);
+    *out = json_loadb(quoted, quoted_length, JSON_REJECT_DUPLICATES, &problem);
+    free(quoted);
+    return *out ? ST_OK : fail(err, ST_INVALID, "the JSON is malformed: %s", problem.text);
+}

@@ -1,0 +1,18 @@
+/* JSON as the front ends print and read it. */
+#pragma once
+
+#include <jansson.h>
+#include <protobuf-c/protobuf-c.h>
+
+#include "base/error.h"
+
+/* Every field under its name in the schema, enums by their short names. Absent messages and oneof
+ * members are left out, and so are bytes. NULL if memory runs out. */
+json_t *json_from_message(const ProtobufCMessage *message);
+
+/* One line, from malloc(); NULL if `value` is NULL or memory runs out. Takes the reference.
+ * Jansson's integers are signed: a "seed" holds its 64 bits in one, and is printed unsigned. */
+char *json_to_line(json_t *value);
+
+/* Whole numbers of 19 digits and more, such as seeds, come back as strings, which lose nothing. */
+enum status json_from_text(const char *text, size_t length, json_t **out, struct error *err);

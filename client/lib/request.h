@@ -1,0 +1,50 @@
+/* The inside of a bulkhead_request: one reading of settings for the library, flags and batches. */
+#pragma once
+
+#include "client/image/edit.h"
+#include "client/lib/bulkhead.h"
+#include "proto/job.pb-c.h"
+#include "proto/limits.h"
+
+/* A zeroed one is not valid: use request_init(). Owns its strings and images. */
+struct bulkhead_request {
+    char *prompt, *negative, *model; /* NULL until set */
+    Bulkhead__Sampling sampling;
+    Bulkhead__Adapter adapters[LIMIT_ADAPTERS];
+    size_t adapter_count;
+    int32_t priority;
+    uint32_t deadline_ms, previews;
+    bool forbid_cpu, profile;
+    struct image image, mask;
+};
+
+void request_init(struct bulkhead_request *request);
+void request_release(struct bulkhead_request *request);
+
+/* All but the images. On failure *out is released. */
+enum status request_copy_settings(const struct bulkhead_request *request,
+                                  struct bulkhead_request *out, struct error *err);
+
+bool request_has_setting(const char *name);
+
+/* As bulkhead_request_set(). */
+enum status request_set(struct bulkhead_request *request, const char *name, const char *value,
+                        struct error *err);
+
+/* Refuse what no server would take. */
+enum status request_check(const struct bulkhead_request *request, struct error *err);
+
+/* A Job with room for its parts. Not to be copied; it points into the request and the images. */
+struct job_message {
+    Bulkhead__Job job;
+    Bulkhead__Sampling sampling;
+    Bulkhead__Adapter *adapters[LIMIT_ADAPTERS];
+    Bulkhead__Pixels image, mask;
+};
+
+/* `fitted` is the request's images after image_fit(), or zeroed. Returns &out->job. */
+Bulkhead__Job *request_to_job(const struct bulkhead_request *request, const struct fitted *fitted,
+                              struct job_message *out);
+
+/* "WxH", with "x", "X", "*" or a multiplication sign between. */
+bool size_from_text(const char *text, uint32_t *width, uint32_t *height);

@@ -1,0 +1,175 @@
+/* What an ended job has to give. None of it changes, so nothing here locks. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/lib/internal.h"
+#include "client/lib/json.h"
+
+enum { RECORD_VERSION = 1 };
+
+const bulkhead_pixels *bulkhead_job_pixels(bulkhead_job *job)
+{
+    return job->ended && job->pixels.data ? &job->pixels : NULL;
+}
+
+static const Bulkhead__Sampling *sampling_of(const bulkhead_job *job)
+{
+    return job->outcome->sampling ? job->outcome->sampling : &job->request.sampling;
+}
+
+uint64_t bulkhead_job_seed(bulkhead_job *job)
+{
+    return job->ended ? sampling_of(job)->seed : 0;
+}
+
+const bulkhead_attempt *bulkhead_job_attempt(bulkhead_job *job, size_t index)
+{
+    return job->ended && index < job->outcome->n_attempts ? &job->attempts[index] : NULL;
+}
+
+const char *bulkhead_job_warning(bulkhead_job *job, size_t index)
+{
+    if (!job->ended)
+        return NULL;
+    if (index < job->fit.note_count)
+        return job->fit.notes[index];
+    index -= job->fit.note_count;
+    return index < job->outcome->n_warnings ? job->outcome->warnings[index] : NULL;
+}
+
+/* Jansson's *_new functions fail on NULL, and drop the value whenever they fail. So a report is
+ * built without checks between the steps, and judged here. */
+static json_t *unless(int failed, json_t *value)
+{
+    if (!failed)
+        return value;
+    json_decref(value);
+    return NULL;
+}
+
+json_t *request_report(const struct bulkhead_request *request, const Bulkhead__Sampling *sampling)
+{
+    json_t *report =
+        json_pack("{s:s, s:s*}", "prompt", request->prompt, "negative", request->negative);
+    json_t *loras = json_array();
+    int failed = json_object_update_new(report, json_from_message(&sampling->base));
+
+    for (size_t i = 0; i < request->adapter_count; i++)
+        failed |= json_array_append_new(loras, json_from_message(&request->adapters[i].base));
+    failed |= json_object_set_new(report, "loras", loras);
+    return unless(failed, report);
+}
+
+static json_t *settings_report(const bulkhead_job *job)
+{
+    Bulkhead__Sampling sampling = *sampling_of(job);
+
+    if (job->pixels.data) {
+        sampling.width = job->pixels.width;
+        sampling.height = job->pixels.height;
+    }
+    json_t *report = request_report(&job->request, &sampling);
+    return unless(json_object_set_new(report, "model", json_string(job->outcome->model)), report);
+}
+
+static const char *code_name(bulkhead_code code)
+{
+    static const char *const names[] = { "ok",          "invalid",   "unknown_model", "busy",
+                                         "unavailable", "cancelled", "deadline",      "failed",
+                                         "pending",     "system" };
+    return names[code];
+}
+
+json_t *job_report(bulkhead_job *job)
+{
+    const Bulkhead__Outcome *outcome = job->outcome;
+    json_t *report = settings_report(job), *attempts = json_array(), *warnings = json_array();
+    const char *warning;
+    int failed = 0;
+
+    for (size_t i = 0; i < outcome->n_attempts; i++)
+        failed |= json_array_append_new(attempts, json_from_message(&outcome->attempts[i]->base));
+    for (size_t i = 0; (warning = bulkhead_job_warning(job, i)); i++)
+        failed |= json_array_append_new(warnings, json_string(warning));
+    failed |= json_object_update_new(
+        report, json_pack("{s:I, s:f, s:o, s:o}", "job", (json_int_t)outcome->job, "total_ms",
+                          outcome->total_ms, "attempts", attempts, "warnings", warnings));
+    if (job->result.code)
+        failed |= json_object_set_new(report, "error",
+                                      json_pack("{s:s, s:s}", "code", code_name(job->result.code),
+                                                "message", job->result.message));
+    return unless(failed, report);
+}
+
+bulkhead_code bulkhead_job_report(bulkhead_job *job, char **json, bulkhead_error *error)
+{
+    struct error err;
+
+    *json = NULL;
+    if (!job->ended)
+        return code_from(fail(&err, ST_TIMEOUT, "the job has not ended yet"), &err, error);
+    *json = json_to_line(job_report(job));
+    return code_from(*json ? ST_OK : fail_no_memory(&err), &err, error);
+}
+
+/* The record holds no time or device, so equal pictures make equal files. */
+static enum status encode(const bulkhead_job *job, enum image_format format, int quality,
+                          struct bytes *out, struct error *err)
+{
+    json_t *settings = settings_report(job);
+    int failed = json_object_set_new(settings, "version", json_integer(RECORD_VERSION));
+    char *record = json_to_line(unless(failed, settings)), seed[24];
+    const struct image_note notes[] = {
+        { "Software", "Bulkhead " BULKHEAD_VERSION },
+        { "prompt", job->request.prompt },
+        { "seed", seed },
+        { "bulkhead", record },
+    };
+    struct image_encoding how = { format, quality, notes, COUNT_OF(notes) };
+
+    if (!record)
+        return fail_no_memory(err);
+    snprintf(seed, sizeof seed, "%" PRIu64, sampling_of(job)->seed);
+    enum status status = image_encode(&job->picture, &how, out, err);
+    free(record);
+    return status;
+}
+
+bulkhead_code bulkhead_job_encode(bulkhead_job *job, bulkhead_format format, int quality,
+                                  void **bytes, size_t *length, bulkhead_error *error)
+{
+    static const enum image_format formats[] = { IMAGE_PNG, IMAGE_JPEG, IMAGE_WEBP };
+    bulkhead_code code = bulkhead_job_wait(job, 0, error);
+    struct bytes file = { 0 };
+    struct error err;
+
+    if (code == BULKHEAD_OK)
+        code = code_from((size_t)format < COUNT_OF(formats)
+                             ? encode(job, formats[format], quality, &file, &err)
+                             : fail(&err, ST_INVALID, "there is no format number %d", format),
+                         &err, error);
+    *bytes = file.data;
+    *length = file.length;
+    return code;
+}
+
+bulkhead_code bulkhead_job_save(bulkhead_job *job, const char *path, int quality,
+                                bulkhead_error *error)
+{
+    bulkhead_code code = bulkhead_job_wait(job, 0, error);
+    struct bytes file = { 0 };
+    enum image_format format;
+    struct error err;
+
+    if (code != BULKHEAD_OK)
+        return code;
+    enum status status = image_format_of(path, &format, &err);
+    if (status == ST_OK)
+        status = encode(job, format, quality, &file, &err);
+    if (status == ST_OK)
+        status = file_write(path, file.data, file.length, &err);
+    free(file.data);
+    return code_from(status, &err, error);
+}

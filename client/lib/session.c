@@ -1,0 +1,94 @@
+/* What sessions of every transport share. */
+#include "client/lib/session.h"
+
+#include <semaphore.h>
+
+void session_fail(session_listener *listener, void *user, Bulkhead__FailureCode code,
+                  const char *message)
+{
+    struct session_event event = { .last = true };
+    struct {
+        Bulkhead__ServerReply reply;
+        Bulkhead__Outcome outcome;
+        Bulkhead__Failure failure;
+    } *made = pool_alloc(&event.pool, 1, sizeof *made);
+    char *text = pool_printf(&event.pool, "%s", message);
+
+    if (made && text) {
+        bulkhead__server_reply__init(&made->reply);
+        bulkhead__outcome__init(&made->outcome);
+        bulkhead__failure__init(&made->failure);
+        made->failure.code = code;
+        made->failure.message = text;
+        made->outcome.result_case = BULKHEAD__OUTCOME__RESULT_FAILURE;
+        made->outcome.failure = &made->failure;
+        made->reply.body_case = BULKHEAD__SERVER_REPLY__BODY_OUTCOME;
+        made->reply.outcome = &made->outcome;
+        event.reply = &made->reply;
+    }
+    listener(user, &event);
+    pool_release(&event.pool);
+}
+
+struct question {
+    sem_t answered;
+    struct pool pool;
+    const Bulkhead__ServerReply *answer;
+};
+
+static void keep_answer(void *user, struct session_event *event)
+{
+    struct question *question = user;
+
+    if (!event->last)
+        return;
+    question->answer = event->reply;
+    question->pool = event->pool;
+    event->pool = (struct pool){ 0 };
+    sem_post(&question->answered);
+}
+
+static enum status check_answer(const Bulkhead__ServerReply *answer, bool ping, struct error *err)
+{
+    if (!answer)
+        return fail_no_memory(err);
+    if (answer->body_case == BULKHEAD__SERVER_REPLY__BODY_OUTCOME &&
+        answer->outcome->result_case == BULKHEAD__OUTCOME__RESULT_FAILURE)
+        return fail(err, ST_GONE, "%s", answer->outcome->failure->message);
+    if (answer->body_case !=
+        (ping ? BULKHEAD__SERVER_REPLY__BODY_PONG : BULKHEAD__SERVER_REPLY__BODY_STATUS))
+        return fail(err, ST_GONE, "the server answered another question");
+    return ST_OK;
+}
+
+enum status session_ask(struct session *session, Bulkhead__ClientRequest__BodyCase question,
+                        struct pool *pool, const Bulkhead__ServerReply **answer, struct error *err)
+{
+    Bulkhead__ClientRequest request = BULKHEAD__CLIENT_REQUEST__INIT;
+    Bulkhead__GetStatus get_status = BULKHEAD__GET_STATUS__INIT;
+    Bulkhead__Ping ping = BULKHEAD__PING__INIT;
+    bool is_ping = question == BULKHEAD__CLIENT_REQUEST__BODY_PING;
+    struct question asked = { 0 };
+    uint64_t id;
+
+    request.body_case = question;
+    if (is_ping)
+        request.ping = &ping;
+    else
+        request.get_status = &get_status;
+    sem_init(&asked.answered, 0, 0);
+    enum status status = session->send(session, &request, keep_answer, &asked, &id, err);
+    while (status == ST_OK && sem_wait(&asked.answered) != 0)
+        continue; /* a signal */
+    sem_destroy(&asked.answered);
+    if (status == ST_OK)
+        status = check_answer(asked.answer, is_ping, err);
+    if (status != ST_OK) {
+        pool_release(&asked.pool);
+        return status;
+    }
+    pool_release(pool);
+    *pool = asked.pool;
+    *answer = asked.answer;
+    return ST_OK;
+}

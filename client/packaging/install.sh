@@ -1,0 +1,27 @@
+#!/bin/sh
+# install.sh BUILD DESTDIR PREFIX: copy a finished build into place.
+set -eu
+umask 022
+build=$1
+prefix=$3
+root=$2$3
+here=$(dirname "$0")
+
+install -D -m 755 -t "$root/bin" "$build"/bin/bulkhead*
+library=$(readlink -f "$build/lib/libbulkhead.so")
+soname=$(readlink "$build/lib/libbulkhead.so")
+install -D -m 644 -t "$root/lib" "$library"
+ln -sf "$(basename "$library")" "$root/lib/$soname"
+ln -sf "$soname" "$root/lib/libbulkhead.so"
+install -D -m 644 -t "$root/lib/pkgconfig" "$build/lib/pkgconfig/bulkhead.pc"
+install -D -m 644 -t "$root/include" "$build/include/bulkhead.h"
+
+rm -rf "$root/share/bulkhead/demo"
+install -D -m 644 -t "$root/share/bulkhead/proto" proto/*.proto
+cp -R --no-preserve=mode "$build/share/bulkhead/." "$root/share/bulkhead"
+install -D -m 644 -t "$root/share/man/man1" "$here/bulkhead.1"
+install -D -m 644 -t "$root/share/doc/bulkhead" README.md
+cp -R --no-preserve=mode docs "$root/share/doc/bulkhead"
+
+mkdir -p "$root/lib/systemd/system"
+sed "s|@PREFIX@|$prefix|" "$here/bulkhead.service.in" >"$root/lib/systemd/system/bulkhead.service"
