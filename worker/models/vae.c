@@ -47,10 +47,13 @@ void vae_add_middle(struct loader *l, struct convnet *net, const char *half,
 
 bool vae_wants_encoder(struct loader *l, int in_channels)
 {
-    if (in_channels == 3 && load_extent(l, 0, "encoder.conv_in.weight"))
+    /* Either tensor will do, so that the other is reported if it alone is missing. */
+    bool present =
+        load_extent(l, 0, "encoder.conv_in.weight") || load_extent(l, 0, "encoder.conv_out.weight");
+
+    if (present && in_channels == 3)
         return true;
-    /* An encoder that lacks only its first layer is damaged, and is reported as left over. */
-    if (in_channels != 3)
+    if (present)
         component_ignore(l->component, "encoder.*");
     component_ignore(l->component, "quant_conv.*");
     return false;

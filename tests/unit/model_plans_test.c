@@ -1,0 +1,239 @@
+/* What executors count on in the plans of the full-size models. Nothing here runs a plan. */
+#include "base/size.h"
+#include "kernels/plan/plan.h"
+#include "tests/support/testing.h"
+#include "worker/models/model.h"
+
+enum { MOST_BLOCKS = 256, MOST_WEIGHTS = 2048 };
+
+static const struct caps bf16 = { .activation = DT_BF16 };
+
+struct model {
+    const char *source, *family;
+    int steps, guidance, max_tokens;
+    struct package *package;
+    struct text_encoder *text;
+    struct dit *dit;
+    struct vae *vae;
+};
+
+static struct model *m; /* the one under test */
+
+static int open_model(void **state)
+{
+    struct error err;
+
+    (void)state;
+    if (package_open(&(struct package_source){ .model = m->source }, &m->package, &err) ||
+        text_encoder_open(m->package, &m->text, &err) || dit_open(m->package, &m->dit, &err) ||
+        vae_open(m->package, &m->vae, &err)) {
+        print_error("%s\n", err.text);
+        return -1;
+    }
+    return 0;
+}
+
+static int close_model(void **state)
+{
+    (void)state;
+    text_encoder_close(m->text);
+    dit_close(m->dit);
+    vae_close(m->vae);
+    package_close(m->package);
+    return 0;
+}
+
+static struct plan *begin(struct plan *plan, const struct caps *caps)
+{
+    plan_begin(plan, caps);
+    return plan;
+}
+
+static struct plan finish(struct plan *plan)
+{
+    struct error err;
+
+    if (plan_finish(plan, &err) != ST_OK)
+        fail_msg("%s", err.text);
+    return *plan;
+}
+
+static struct plan forward_plan(const struct caps *caps, int side, int prompts)
+{
+    struct plan plan;
+
+    m->dit->record_forward(m->dit, begin(&plan, caps),
+                           &(struct dit_shape){ side / 8, side / 8, prompts, { 45, 8 } });
+    return finish(&plan);
+}
+
+static val image_input(struct plan *p, int side, int channels)
+{
+    return view_image(p, plan_input(p, 0, DT_F32, side * side, channels), side);
+}
+
+static struct plan decode_plan(int side)
+{
+    const struct vae *vae = m->vae;
+    struct plan plan, *p = begin(&plan, &bf16);
+    val features =
+        vae->trunk(vae, p, image_input(p, side / vae->latent_scale, vae->latent_channels));
+    val pixels = vae->tail(vae, p, features);
+
+    assert_int_equal(features.width * vae->tail_scale, side);
+    assert_int_equal(pixels.width, side);
+    assert_int_equal(pixels.dtype, DT_F32);
+    plan_output(p, 1, pixels);
+    return finish(p);
+}
+
+static uint64_t arena_bytes(struct plan plan)
+{
+    uint64_t bytes = plan.arena_bytes;
+
+    plan_release(&plan);
+    return bytes;
+}
+
+/* Checks that the plans use no weight twice, never come back to a block, and leave none out. */
+static void check_blocks(const struct weight_set *set, struct plan *plans, int count)
+{
+    bool seen[MOST_WEIGHTS] = { 0 }, used[MOST_BLOCKS] = { 0 };
+
+    assert_in_range(set->count, 1, MOST_WEIGHTS);
+    assert_in_range(set->blocks, 1, MOST_BLOCKS);
+    for (struct plan *plan = plans; plan < plans + count; plan_release(plan++)) {
+        int current = -1;
+        for (int i = 0; i < plan->node_count; i++) {
+            const struct weight *w[NODE_MAX_WEIGHTS];
+            for (int k = 0, end = node_weights(&plan->nodes[i], w); k < end; k++) {
+                assert_ptr_equal(set->weights[w[k]->id], w[k]);
+                assert_false(seen[w[k]->id]);
+                assert_true(w[k]->block == current || !used[w[k]->block]);
+                current = w[k]->block;
+                seen[w[k]->id] = used[current] = true;
+            }
+        }
+    }
+    for (int i = 0; i < set->blocks; i++)
+        assert_true(used[i]);
+    for (int i = 1; i < set->count; i++)
+        assert_in_range(set->weights[i]->block - set->weights[i - 1]->block, 0, 1);
+}
+
+static void each_block_serves_one_stretch_of_one_plan(void **state)
+{
+    /* A size with pad tokens, so that every weight is in use. */
+    struct plan plans[3] = { forward_plan(&bf16, 1328, 2) }, *p = &plans[1];
+
+    (void)state;
+    m->dit->record_time(m->dit, begin(&plans[1], &bf16), 50);
+    finish(&plans[1]);
+    m->dit->record_caption(m->dit, begin(&plans[2], &bf16), 45);
+    finish(&plans[2]);
+    check_blocks(&m->dit->weights, plans, 3);
+
+    text_encoder_record(m->text, begin(p, &bf16), m->max_tokens);
+    finish(p);
+    check_blocks(&m->text->weights, p, 1);
+
+    plans[0] = decode_plan(1024);
+    plan_output(p, 1, m->vae->encode(m->vae, p, image_input(begin(p, &bf16), 1024, 3)));
+    finish(p);
+    check_blocks(&m->vae->weights, plans, 2);
+}
+
+static void no_block_is_larger_than_a_layer(void **state)
+{
+    const struct weight_set *set = &m->dit->weights;
+    int64_t values[MOST_BLOCKS] = { 0 };
+
+    (void)state;
+    for (int i = 0; i < set->count; i++)
+        values[set->weights[i]->block] += set->weights[i]->rows * set->weights[i]->cols;
+    for (int i = 0; i < set->blocks; i++)
+        assert_true(values[i] <= values[1]);
+}
+
+static void the_arena_grows_linearly_with_the_pixels(void **state)
+{
+    uint64_t forward = arena_bytes(forward_plan(&bf16, 1024, 1));
+    uint64_t decode = arena_bytes(decode_plan(1024));
+
+    (void)state;
+    assert_in_range(forward, 64 * MIB, 400 * MIB);
+    assert_in_range(arena_bytes(forward_plan(&bf16, 1024, 2)), forward, 2.1 * forward);
+    assert_in_range(arena_bytes(forward_plan(&bf16, 4096, 1)), forward, 16.5 * forward);
+    assert_in_range(decode, 256 * MIB, 2 * GIB);
+    assert_in_range(arena_bytes(decode_plan(4096)), decode, 16.5 * decode);
+}
+
+static void only_a_guided_forward_copies_its_image_and_just_once(void **state)
+{
+    (void)state;
+    for (int prompts = 1; prompts <= 2; prompts++) {
+        struct plan plan = forward_plan(&bf16, 1024, prompts);
+        int copies = 0;
+        for (const struct node *n = plan.nodes; n < plan.nodes + plan.node_count; n++)
+            copies += n->op == OP_COPY && n->out.rows >= 4096 && n->out.cols > 64;
+        assert_in_range(copies, 0, prompts - 1);
+        plan_release(&plan);
+    }
+}
+
+static void fp8_takes_every_product_but_the_first_and_last(void **state)
+{
+    struct plan plan = forward_plan(&(struct caps){ .activation = DT_BF16, .fp8 = true }, 1024, 1);
+    double all = 0, narrow = 0;
+    int wide = 0;
+
+    (void)state;
+    for (const struct node *n = plan.nodes; n < plan.nodes + plan.node_count; n++) {
+        if (n->op != OP_LINEAR)
+            continue;
+        bool is_narrow = n->in[0].dtype == DT_F8_E4M3;
+        all += node_flops(n);
+        narrow += is_narrow ? node_flops(n) : 0;
+        wide += !is_narrow;
+    }
+    assert_int_equal(wide, 2);
+    assert_true(narrow > 0.999 * all);
+    plan_release(&plan);
+}
+
+static void the_stages_fit_together_and_have_the_published_defaults(void **state)
+{
+    const struct dit *dit = m->dit;
+
+    (void)state;
+    assert_string_equal(dit->family, m->family);
+    assert_int_equal(dit->style.steps, m->steps);
+    assert_true(dit->style.guidance == m->guidance);
+    assert_int_equal(dit->style.width, 1024);
+    assert_int_equal(m->text->format.max_tokens, m->max_tokens);
+    assert_true(dit->max_tokens >= m->max_tokens);
+    assert_int_equal(dit->embedding_width, m->text->width);
+    assert_int_equal(dit->latent_channels, m->vae->latent_channels);
+}
+
+int main(void)
+{
+    static struct model models[] = {
+        { "random:z-image", "z-image", .steps = 8, .guidance = 0, .max_tokens = 512 },
+        { "random:lumina2", "lumina2", .steps = 30, .guidance = 4, .max_tokens = 256 },
+        { "random:qwen-image", "qwen-image", .steps = 50, .guidance = 4, .max_tokens = 512 },
+    };
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_block_serves_one_stretch_of_one_plan),
+        cmocka_unit_test(no_block_is_larger_than_a_layer),
+        cmocka_unit_test(the_arena_grows_linearly_with_the_pixels),
+        cmocka_unit_test(only_a_guided_forward_copies_its_image_and_just_once),
+        cmocka_unit_test(fp8_takes_every_product_but_the_first_and_last),
+        cmocka_unit_test(the_stages_fit_together_and_have_the_published_defaults),
+    };
+    int failures = 0;
+
+    for (m = models; m < models + COUNT_OF(models); m++)
+        failures += cmocka_run_group_tests_name(m->family, tests, open_model, close_model);
+    return failures;
+}
