@@ -14,6 +14,8 @@ import numpy as np
 import peft
 import torch
 from PIL import Image
+from safetensors.torch import save_file
+
 from reference import autoencoders, weights
 from reference.catalogue import CASES, MODELS, Case, SmallModel
 from reference.families import FAMILIES, load_pipeline, quieten
@@ -21,7 +23,6 @@ from reference.geometries import COMPONENTS
 from reference.metrics import psnr_db, relative_error
 from reference.primal import Primal
 from reference.vocabulary import sample_tokenizer, split_tokenizer_file
-from safetensors.torch import save_file
 
 DATA = Path(__file__).resolve().parents[1] / "tests" / "data"
 MOST_CLIPPED_SHARE = 0.05

@@ -82,7 +82,7 @@ class Family:
     def guided(self, request: Request) -> bool:
         return request.guidance > self.guidance_off
 
-    def _call(self, pipe: Any, request: Request, **arguments: Any) -> Any:
+    def call(self, pipe: Any, request: Request, **arguments: Any) -> Any:
         pipe.set_progress_bar_config(disable=True)
         with _static_shift(pipe, request.shift):
             return pipe(
@@ -97,13 +97,13 @@ class Family:
         """The latent, [channels, h, w]. It starts from the f32 noise in any precision."""
         device, dtype = pipe.transformer.device, pipe.transformer.dtype
         inputs = self._inputs([e.to(device, dtype) for e in embeddings], request.noise().to(device))
-        latents = self._call(pipe, request, output_type="latent", **inputs)
+        latents = self.call(pipe, request, output_type="latent", **inputs)
         return self._unpack(latents, request).float()
 
     def render(self, pipe: Any, request: Request, **arguments: Any) -> Any:
         """The picture that a user of the pipeline gets."""
         texts = self._texts(request)
-        return self._call(pipe, request, generator=request.generator(), **texts, **arguments)[0]
+        return self.call(pipe, request, generator=request.generator(), **texts, **arguments)[0]
 
 
 class ZImage(Family):
