@@ -99,8 +99,8 @@ static void simd_pack_right_lines(char *panel, enum dtype operand, struct grid x
     }
 }
 
-/* A tile of sums is TILE_ROWS by two vectors, and fills the registers. */
-#define TILE_ROWS (LANES == 16 ? 12 : 6)
+/* A tile of sums fills the registers. */
+enum { TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2 };
 
 INLINE floats add_word_products(floats sum, floats left, floats right)
 {
@@ -111,40 +111,47 @@ INLINE floats add_word_products(floats sum, floats left, floats right)
 #endif
 }
 
-INLINE void multiply_step(floats sums[TILE_ROWS][2], const float *left, const char *right,
-                          int64_t second_bytes)
+INLINE void multiply_step(floats sums[TILE_ROWS][TILE_VECTORS], int vectors, const float *left,
+                          const char *right, int64_t vector_bytes)
 {
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     for (int word = 0; word < STEP_BYTES / 4; word++, right += STEP_BYTES) {
-        floats first = load(right), second = load(right + second_bytes);
-        __builtin_prefetch(right + PANEL_STEP_BYTES);
-        if (LANES == PANEL_COLS)
-            __builtin_prefetch(right + second_bytes + PANEL_STEP_BYTES);
+        floats columns[TILE_VECTORS];
+        UNROLLED
+        for (int v = 0; v < vectors; v++)
+            columns[v] = load(right + v * vector_bytes);
+        if (LANES < PANEL_COLS) /* with wider vectors it costs more than it gains */
+            __builtin_prefetch(right + PANEL_STEP_BYTES);
         UNROLLED
         for (int row = 0; row < TILE_ROWS; row++) {
             floats value = splat(left[row * (STEP_BYTES / 4) + word]);
-            sums[row][0] = add_word_products(sums[row][0], value, first);
-            sums[row][1] = add_word_products(sums[row][1], value, second);
+            UNROLLED
+            for (int v = 0; v < vectors; v++)
+                sums[row][v] = add_word_products(sums[row][v], value, columns[v]);
         }
     }
 }
 
-/* The sanitizers would move the tile from registers to memory, and make it ten times slower. */
-static __attribute__((noinline, no_sanitize("address", "undefined"))) void
-multiply_tile(const struct product *p, int row, int col, const char *ahead)
+INLINE void multiply_tile(const struct product *p, int row, int col, int vectors, const char *ahead)
 {
     const char *left = p->left + (int64_t)row * STEP_BYTES;
     const char *right = p->right + col / PANEL_COLS * p->panel_bytes + col % PANEL_COLS * 4;
-    const int64_t second_bytes = LANES == PANEL_COLS ? p->panel_bytes : 4 * LANES;
+    const int64_t vector_bytes = LANES == PANEL_COLS ? p->panel_bytes : 4 * LANES;
     /* The tiles of one row share the work of prefetching the next row's left operand. */
-    const int64_t next_bytes = (TILE_ROWS + col / (2 * LANES) * 2 % TILE_ROWS) * STEP_BYTES;
-    float *out = p->sums + row * p->sum_stride + col;
+    const int next_bytes = (TILE_ROWS + col / (TILE_VECTORS * LANES) * 2 % TILE_ROWS) * STEP_BYTES;
+    const int64_t stride = p->sum_stride;
+    const bool accumulate = p->accumulate;
+    float *out = p->sums + row * stride + col;
 
-    floats sums[TILE_ROWS][2];
+    floats sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED
     for (int i = 0; i < TILE_ROWS; i++) {
-        sums[i][0] = sums[i][1] = splat(0);
-        __builtin_prefetch(out + i * p->sum_stride, 1, 2);
+        UNROLLED
+        for (int v = 0; v < vectors; v++) {
+            sums[i][v] = splat(0);
+            if (v * LANES % PANEL_COLS == 0)
+                __builtin_prefetch(out + i * stride + v * LANES, 1, 2);
+        }
     }
     for (int plane = 0; plane < p->planes; plane++, left += p->plane_bytes) {
         __builtin_prefetch(left + next_bytes, 0, 2);
@@ -152,20 +159,27 @@ multiply_tile(const struct product *p, int row, int col, const char *ahead)
         for (int tap = 0; tap < p->tap_count; tap++, right += PANEL_STEP_BYTES) {
             __builtin_prefetch(ahead, 0, 2);
             ahead += STEP_BYTES;
-            multiply_step(sums, (const float *)(left + p->taps[tap]), right, second_bytes);
+            multiply_step(sums, vectors, (const float *)(left + p->taps[tap]), right, vector_bytes);
         }
     }
     UNROLLED
-    for (int i = 0; i < TILE_ROWS; i++, out += p->sum_stride) {
-        store(out, p->accumulate ? sums[i][0] + load(out) : sums[i][0]);
-        store(out + LANES, p->accumulate ? sums[i][1] + load(out + LANES) : sums[i][1]);
+    for (int i = 0; i < TILE_ROWS; i++, out += stride) {
+        UNROLLED
+        for (int v = 0; v < vectors; v++)
+            store(out + v * LANES, accumulate ? sums[i][v] + load(out + v * LANES) : sums[i][v]);
     }
 }
 
 static void simd_multiply(const struct product *p)
 {
     int tile = 0;
-    for (int row = 0; row < p->rows; row += TILE_ROWS)
-        for (int col = 0; col < p->cols; col += 2 * LANES, tile++)
-            multiply_tile(p, row, col, tile < p->ahead_count ? p->ahead[tile] : p->right);
+    for (int row = 0; row < p->rows; row += TILE_ROWS) {
+        for (int col = 0; col < p->cols; col += TILE_VECTORS * LANES, tile++) {
+            const char *ahead = tile < p->ahead_count ? p->ahead[tile] : p->right;
+            if (col + TILE_VECTORS * LANES <= p->cols)
+                multiply_tile(p, row, col, TILE_VECTORS, ahead);
+            else if (TILE_VECTORS * LANES > TILE_COLS)
+                multiply_tile(p, row, col, TILE_COLS / PANEL_COLS, ahead);
+        }
+    }
 }
