@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/size.h"
+#include "worker/options.h"
 #include "worker/report.h"
 #include "worker/sandbox.h"
 
@@ -19,11 +20,47 @@ static enum status print_json(json_t *report, struct error *err)
     return printed ? ST_OK : fail(err, ST_IO, "cannot write the report");
 }
 
+static enum status inspect(const struct options *options, struct package *package,
+                           struct error *err)
+{
+    json_t *report;
+    enum status status = report_model(package, options->width, options->height, &report, err);
+
+    if (!report)
+        return status;
+    if (options->json) {
+        TRY(print_json(report, err));
+    } else {
+        report_write_text(report, stdout);
+        json_decref(report);
+    }
+    fflush(stdout);
+    return status;
+}
+
+static void log_assumptions(Bulkhead__Stage kind, struct package *package)
+{
+    struct component *component;
+    struct error unused;
+
+    if (package_component(package, stage_component(kind), &component, &unused) != ST_OK)
+        return;
+    const char *assumed = component_summarize(component).assumed;
+    if (assumed)
+        log_line(LOG_LEVEL_INFO, 0, "%s: assuming the published model's %s",
+                 component_path(component), assumed);
+    if (kind == BULKHEAD__STAGE__STAGE_DIT && !package_scheduler(package))
+        log_line(LOG_LEVEL_INFO, 0,
+                 "%s comes with no scheduler, so its family's published schedule is used",
+                 component_path(component));
+}
+
 static enum status serve(struct options *options, struct package *package, struct error *err)
 {
     struct stage *stage;
 
     TRY(stage_open(options->stage, package, &stage, err));
+    log_assumptions(options->stage, package);
     /* A call's arrays then reuse the last call's pages, which saves milliseconds of faults. */
     mallopt(M_MMAP_THRESHOLD, 16 * MIB);
     mallopt(M_TRIM_THRESHOLD, 32 * MIB);
@@ -45,7 +82,8 @@ static enum status run(struct options *options, struct error *err)
     if (sandbox_enter(err) != ST_OK)
         log_line(LOG_LEVEL_WARNING, 0, "running unconfined: %s", err->text);
     TRY(package_open(&options->source, &package, err));
-    enum status status = serve(options, package, err);
+    enum status status = options->mode == MODE_INSPECT ? inspect(options, package, err)
+                                                       : serve(options, package, err);
     package_close(package);
     return status;
 }
@@ -57,7 +95,8 @@ int main(int argc, char **argv)
     struct error err = { 0 };
     enum status status = options_parse(argc, argv, &pool, &options, &err);
 
-    log_open("bulkhead-worker", LOG_LEVEL_INFO, options.log_json);
+    log_open(options.mode == MODE_INSPECT ? "bulkhead" : "bulkhead-worker", LOG_LEVEL_INFO,
+             options.log_json);
     if (status == ST_OK)
         status = run(&options, &err);
     pool_release(&pool);

@@ -5,7 +5,16 @@
 #include <jansson.h>
 #include <stdio.h>
 
-#include "worker/options.h"
+#include "worker/weights/package.h"
 
 /* The libraries and cards; NULL when memory runs out. */
 json_t *report_survey(void);
+
+/* Each part of a model: how it is stored, and its need of GPU memory at this size (0 for the
+ * model's default). A damaged or unsupported part has a "problem", and the first of those is
+ * returned beside the report. *out is NULL if there is nothing to tell. */
+enum status report_model(struct package *package, uint32_t width, uint32_t height, json_t **out,
+                         struct error *err);
+
+/* A model's report, for people. */
+void report_write_text(const json_t *report, FILE *out);

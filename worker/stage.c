@@ -9,6 +9,13 @@ enum status stage_open(Bulkhead__Stage kind, struct package *package, struct sta
                                                                                   err);
 }
 
+enum component_kind stage_component(Bulkhead__Stage kind)
+{
+    if (kind == BULKHEAD__STAGE__STAGE_TEXT)
+        return COMPONENT_TEXT_ENCODER;
+    return kind == BULKHEAD__STAGE__STAGE_DIT ? COMPONENT_DIT : COMPONENT_VAE;
+}
+
 uint64_t stage_parameters(const struct stage *stage)
 {
     uint64_t count = 0;

@@ -23,6 +23,8 @@ enum status text_stage_open(struct package *package, struct stage **out, struct 
 enum status dit_stage_open(struct package *package, struct stage **out, struct error *err);
 enum status vae_stage_open(struct package *package, struct stage **out, struct error *err);
 
+enum component_kind stage_component(Bulkhead__Stage kind);
+
 /* The values that a stage's weights hold. */
 uint64_t stage_parameters(const struct stage *stage);
 

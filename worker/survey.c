@@ -1,5 +1,7 @@
 #include "worker/report.h"
 
+#include "kernels/plan/executor.h"
+
 json_t *report_survey(void)
 {
     struct cuda_survey survey = { 0 };
