@@ -109,7 +109,9 @@ enum status wire_connect(void *context, const char *endpoint, void **socket, str
 {
     TRY(check_path(endpoint, err));
     void *dealer = open_socket(context, ZMQ_DEALER);
+    int64_t frame_bytes = WIRE_JOB_BYTES;
     if (dealer && set_option(dealer, ZMQ_RECONNECT_IVL, RECONNECT_MS) &&
+        zmq_setsockopt(dealer, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes) == 0 &&
         zmq_connect(dealer, endpoint) == 0) {
         *socket = dealer;
         return ST_OK;

@@ -7,10 +7,11 @@
 
 /* Who takes a flag besides `serve` itself. */
 enum {
-    FLAG_SHARED = 1,  /* generate, batch and bench, for their private server */
-    FLAG_WORKERS = 2, /* passed on to every worker */
-    FLAG_HTTP = 4,    /* passed on to bulkhead-http */
-    FLAG_FARM = 8,    /* passed on to bulkhead-farm */
+    FLAG_SHARED = 1,      /* generate, batch and bench, for their private server */
+    FLAG_WORKERS = 2,     /* passed on to every worker */
+    FLAG_HTTP = 4,        /* passed on to bulkhead-http */
+    FLAG_FARM = 8,        /* passed on to bulkhead-farm */
+    FLAG_MODEL_PART = 16, /* a file of the model, passed on to every worker */
 };
 
 struct serve_flag {

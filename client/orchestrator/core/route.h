@@ -1,0 +1,120 @@
+/* The routing core: every decision of a server, with no clock, socket or file. It hears of the
+ * world through route_step() and acts on it through `struct route_actions`, so the shell and the
+ * simulator drive the same code. */
+#pragma once
+
+#include "base/log.h"
+#include "proto/wire.h"
+
+enum {
+    ROUTE_WORKERS = 256,
+    ROUTE_MODELS = 16,
+    ROUTE_ALIASES = 64,
+    ROUTE_CARDS = 32,
+    ROUTE_DEVICE_BYTES = 24,
+    ROUTE_PREFIX_BYTES = 32,
+};
+
+enum route_role {
+    ROLE_PRIMARY,
+    ROLE_PINNED,   /* a primary on the CPU, though the server has cards */
+    ROLE_FALLBACK, /* on the CPU; it has a process only while it is needed */
+    ROLE_SPARE,    /* stands behind the worker listed just before it, and shares its weights */
+};
+
+struct route_worker {
+    size_t model;
+    Bulkhead__Stage stage;
+    enum route_role role;
+    char device[ROUTE_DEVICE_BYTES];
+    int card;             /* -1 for none */
+    const char *endpoint; /* of someone else's worker; NULL for one that we start */
+};
+
+/* Strings must outlive the router. */
+struct route_settings {
+    const char *models[ROUTE_MODELS];
+    struct route_alias {
+        const char *name;
+        size_t model;
+    } aliases[ROUTE_ALIASES];
+    char cards[ROUTE_CARDS][ROUTE_DEVICE_BYTES];
+    struct route_worker workers[ROUTE_WORKERS];
+    size_t model_count, alias_count, card_count, worker_count;
+
+    char segment_prefix[ROUTE_PREFIX_BYTES];
+    uint64_t epoch;      /* random */
+    uint64_t vram_bytes; /* 0: what is free */
+    uint64_t shared_bytes;
+    uint32_t queue_limit, cache_entries;
+    double deadline_ms;  /* for every job; 0 is none */
+    double patience;     /* scales the waits for a worker */
+    bool cards_optional; /* without a driver, use the CPU and say so only once */
+    bool split_guidance;
+    bool private_server; /* nobody reads the log, and the first job tells what to rehearse */
+};
+
+/* Messages are borrowed for the call. No action may call back into the router. */
+struct route_actions {
+    void *context;
+    /* Even a start that fails is followed by EVENT_EXITED. Returns the pid, if there is one. */
+    uint32_t (*start)(void *context, size_t worker);
+    /* Followed by EVENT_EXITED. */
+    void (*kill)(void *context, size_t worker);
+    /* Free the weights that outlived this worker's process. */
+    void (*drop_weights)(void *context, size_t worker);
+    /* A message that is lost shows as a missed deadline. */
+    void (*call)(void *context, size_t worker, const Bulkhead__StageRequest *request);
+    /* ST_GONE: the client has left. ST_BUSY: it is not reading. */
+    enum status (*reply)(void *context, const struct peer *client,
+                         const Bulkhead__ServerReply *reply);
+    enum status (*write_segment)(void *context, const char *name, const void *bytes, size_t length,
+                                 struct error *err);
+    enum status (*read_tensor)(void *context, const Bulkhead__Tensor *tensor, void *out);
+    void (*unlink_segment)(void *context, const char *name);
+    void (*log)(void *context, enum log_level level, uint64_t job, const char *text);
+};
+
+enum route_event_kind {
+    EVENT_TICK,
+    EVENT_REQUEST,   /* client, request; `text` if the shell already found it invalid */
+    EVENT_REPLY,     /* worker, reply; `text` if an output that it announces is not there */
+    EVENT_GARBLED,   /* worker, text: it sent something unusable */
+    EVENT_VANISHED,  /* worker: it is dying, which can take half a second */
+    EVENT_STOPPED,   /* worker: by a signal */
+    EVENT_CONTINUED, /* worker */
+    EVENT_EXITED,    /* worker, text, refused_to_start: it can write no more */
+    EVENT_DRAIN,     /* take no more jobs, and finish those taken */
+    EVENT_ABORT,     /* end every job now */
+};
+
+struct route_event {
+    enum route_event_kind kind;
+    const struct peer *client;
+    const Bulkhead__ClientRequest *request;
+    size_t worker;
+    const Bulkhead__StageReply *reply;
+    const char *text;
+    bool refused_to_start; /* for its flags or its model's files */
+};
+
+struct router;
+
+/* NULL when memory runs out. Times count in milliseconds from about now. */
+struct router *route_create(const struct route_settings *settings,
+                            const struct route_actions *actions);
+void route_destroy(struct router *router);
+
+void route_step(struct router *router, const struct route_event *event, double now_ms);
+
+/* How soon the next EVENT_TICK should come. */
+int route_tick_ms(const struct router *router);
+
+/* Whether every stage of every model has a worker. If not, `why` says which has none. */
+bool route_is_ready(const struct router *router, struct error *why);
+
+/* After a drain, an abort or a fatal error: no job, process or segment is left. */
+bool route_is_finished(const struct router *router);
+
+/* Why the server can never serve, or NULL. */
+const char *route_fatal_error(const struct router *router);
