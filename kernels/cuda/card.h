@@ -19,12 +19,20 @@ struct card {
     int capability; /* 90 for sm_90 */
     int multiprocessors;
     int max_shared_bytes; /* of one block */
-    bool hopper;          /* kernels may use wgmma and TMA */
-    bool portable;        /* use nothing that is particular to one architecture */
+    uint64_t total_bytes;
+    uint64_t granule_bytes; /* allocations are multiples of it */
+    bool can_export;        /* an allocation can be a file descriptor */
+    CUuuid uuid;
+    char name[128];
+    bool hopper;   /* kernels may use wgmma and TMA */
+    bool portable; /* use nothing that is particular to one architecture */
     bool no_cudnn;
     enum dtype activation; /* DT_F32 or DT_BF16 */
     bool fp8;
     const char *cache_folder; /* or NULL */
+    int threads;              /* on the host */
+    void (*alive)(void *context);
+    void *alive_context;
     CUstream stream;
     CUdeviceptr workspace; /* CARD_WORKSPACE_BYTES, any node's own while it runs */
     struct modules *modules;
