@@ -2,11 +2,11 @@
 #include <stdio.h>
 
 #include "base/size.h"
-#include "kernels/cuda/device/tile_args.h"
+#include "kernels/cuda/cudnn_attention.h"
 #include "kernels/cuda/hopper.h"
 #include "kernels/cuda/ops.h"
 
-enum { MAX_HEADS = 65535, HOPPER_GROUP_ROWS = 64 };
+enum { MAX_HEADS = 65535, HOPPER_GROUP_ROWS = 64, CUDNN_MIN_LENGTH = 1024 };
 
 /* See hopper_flash.cu. */
 struct hopper_tiling {
@@ -14,18 +14,15 @@ struct hopper_tiling {
 };
 
 static const struct hopper_tiling hopper_tilings[] = {
-    { 64, 64, 3, 128 },
-    { 96, 96, 3, 112 },
-    { 128, 128, 3, 80 },
-    { 384, 192, 2, 48 },
-    { 512, 256, 2, 32 },
+    { 64, 64, 3, 128 },  { 96, 96, 3, 112 },  { 128, 128, 3, 80 },
+    { 384, 192, 2, 48 }, { 512, 256, 2, 32 },
 };
 
 static bool suits_tensor_cores(const struct plan *plan, const struct node *node)
 {
     return node->in[0].dtype == DT_BF16 && node->out.dtype == DT_BF16 &&
            node->as.attention.heads.size % 8 == 0 && node->as.attention.scale > 0 &&
-           val_aligned(plan, node->in[0], 16) && val_aligned(plan, node->out, 4);
+           val_aligned(plan, node->in[0], 16) && val_aligned(plan, node->out, 16);
 }
 
 static const struct hopper_tiling *hopper_tiling(const struct card *card,
@@ -37,6 +34,13 @@ static const struct hopper_tiling *hopper_tiling(const struct card *card,
         if (hopper_tilings[i].size == args->size)
             return &hopper_tilings[i];
     return NULL;
+}
+
+/* Data-centre cards from Hopper on need instructions of their own for full speed. */
+static bool suits_cudnn(const struct card *card, const struct attention_args *args)
+{
+    return !card->no_cudnn && card->capability >= 90 && card->capability < 110 &&
+           args->length >= CUDNN_MIN_LENGTH && args->size <= 128 && !args->causal && !args->softcap;
 }
 
 static enum status launch_hopper(const struct launch *at, const struct hopper_tiling *tiling,
@@ -128,7 +132,11 @@ static enum status launch_sequence(const struct launch *at, const struct node *n
     if (!suits_tensor_cores(at->plan, node))
         return launch_plain(at, &args, err);
     const struct hopper_tiling *tiling = hopper_tiling(at->card, &args);
-    return tiling ? launch_hopper(at, tiling, &args, err) : launch_flash(at, &args, err);
+    if (tiling)
+        return launch_hopper(at, tiling, &args, err);
+    enum status status =
+        suits_cudnn(at->card, &args) ? cudnn_attend(at, &args, err) : ST_UNSUPPORTED;
+    return status == ST_UNSUPPORTED ? launch_flash(at, &args, err) : status;
 }
 
 static enum status launch(const struct launch *at, const struct node *node, struct error *err)
@@ -153,13 +161,3 @@ static enum status check(const struct card *card, const struct plan *plan, const
 }
 
 const struct cuda_op attention_op = { .check = check, .launch = launch };
-
-void attention_close(struct card *card)
-{
-    (void)card;
-}
-
-int attention_cudnn_version(void)
-{
-    return 0;
-}

@@ -1,6 +1,7 @@
 /* OP_CONV2D: the weights' forms, and the choice among the three kernels. The choice never depends
  * on the image's size, so a band of an image gets the same bytes as the whole. */
 #include <stdio.h>
+#include <string.h>
 
 #include "base/half.h"
 #include "base/size.h"
@@ -144,6 +145,49 @@ static uint64_t scratch_bytes(const struct card *card, const struct plan *plan,
     return image.rows * round_up(image.cols, 8) * sizeof(uint16_t);
 }
 
+static bool leaves_vectors(const struct plan *plan, const struct node *node)
+{
+    return node->out.cols % 8 == 0 && in_vectors(plan, node->out) &&
+           (!node->in[1].buffer || in_vectors(plan, node->in[1]));
+}
+
+static bool suits_hopper(const struct card *card, const struct conv *how)
+{
+    return card->hopper && card->activation == DT_BF16 && !how->downsample &&
+           how->dilation <= (how->upsample ? 1 : HOPPER_CONV_MAX_DILATION);
+}
+
+/* Each block of threads keeps to one block of output channels. */
+static struct kernel_call hopper_grid(const struct card *card, const struct node *node)
+{
+    bool folded = node->as.conv.upsample;
+    struct tiling t = tiling_of(node->as.conv.kernel, folded ? FORM_FOLDED : FORM_TILES);
+    val image = node->in[0];
+    uint64_t squares = ceil_div(image.rows / image.width, HOPPER_CONV_SIDE) *
+                       ceil_div(image.width, HOPPER_CONV_SIDE);
+    struct kernel_call call = hopper_call(card, squares * t.phases * t.blocks, 2, 1);
+
+    call.grid[0] = MAX(call.grid[0] / t.blocks, 1) * t.blocks;
+    return call;
+}
+
+int conv_sums_left(const struct card *card, const struct plan *plan, const struct node *norm)
+{
+    const struct node *conv = norm - 1;
+
+    if (norm == plan->nodes || norm == plan->nodes + plan->node_count ||
+        norm->op != OP_GROUP_NORM || conv->op != OP_CONV2D ||
+        memcmp(&conv->out, &norm->in[0], sizeof(val)) != 0)
+        return 0;
+
+    int group_size = conv->out.cols / norm->as.group_norm.groups;
+    if (!suits_hopper(card, &conv->as.conv) || !leaves_vectors(plan, conv) ||
+        group_size % CONV_SUM_CHANNELS)
+        return 0;
+    return group_size / CONV_SUM_CHANNELS * HOPPER_CONV_WARPS *
+           (hopper_grid(card, conv).grid[0] / tiling_of(conv->as.conv.kernel, FORM_TILES).blocks);
+}
+
 static struct conv_args describe(const struct launch *at, const struct node *node, int form)
 {
     const struct conv *how = &node->as.conv;
@@ -168,6 +212,7 @@ static struct conv_args describe(const struct launch *at, const struct node *nod
         .dilation = how->dilation,
         .phases = shrink * shrink,
         .doubled = how->upsample && form == FORM_PLAIN,
+        .sums = conv_sums_left(at->card, at->plan, node + 1) ? at->card->workspace : 0,
     };
 }
 
@@ -202,23 +247,22 @@ static enum status launch_portable(const struct launch *at, struct conv_args *ar
     return launch_kernel(at, &call, (void *[]){ args }, err);
 }
 
-static enum status launch_hopper(const struct launch *at, struct conv_args *args, struct tiling t,
-                                 bool vectors, struct error *err)
+static enum status launch_hopper(const struct launch *at, const struct node *node,
+                                 struct conv_args *args, struct tiling t, struct error *err)
 {
-    uint64_t tiles = ceil_div(args->grid_height, HOPPER_CONV_SIDE) *
-                     ceil_div(args->grid_width, HOPPER_CONV_SIDE) * t.phases * t.blocks;
     struct boxes patches = {
         args->image,
         { args->channels_in, args->width, args->height },
         { CONV_SLICE, HOPPER_CONV_SIDE, HOPPER_CONV_SIDE + (t.side - 1) * args->dilation },
     };
-    struct kernel_call call = hopper_call(at->card, tiles, 2, 1);
+    struct kernel_call call = hopper_grid(at->card, node);
     CUtensorMap map;
-    char defines[48];
+    char defines[64];
 
     if (!at->rehearsal)
         TRY(hopper_map(&patches, &map, err));
-    snprintf(defines, sizeof defines, "WIDTH=%d VECTORS=%d SIDE=%d", t.width, vectors, t.side);
+    snprintf(defines, sizeof defines, "WIDTH=%d VECTORS=%d SIDE=%d SUMS=%d", t.width,
+             leaves_vectors(at->plan, node), t.side, args->sums != 0);
     call.source = "hopper_conv.cu";
     call.name = "hopper_conv";
     call.defines = defines;
@@ -230,8 +274,6 @@ static enum status launch(const struct launch *at, const struct node *node, stru
     int form = conv_weight_form(at->card, at->plan, node);
     struct conv_args args = describe(at, node, form);
     struct tiling t = tiling_of(node->as.conv.kernel, form);
-    bool vectors = args.channels_out % 8 == 0 && in_vectors(at->plan, node->out) &&
-                   (!node->in[1].buffer || in_vectors(at->plan, node->in[1]));
 
     if (form == FORM_PLAIN)
         return launch_plain(at, &args, err);
@@ -241,9 +283,9 @@ static enum status launch(const struct launch *at, const struct node *node, stru
         TRY(launch_copy(at, copy, args.image, node->in[0].rows, args.channels_in, err));
         args.image = copy;
     }
-    if (at->card->hopper && args.stride == 1 && args.dilation <= HOPPER_CONV_MAX_DILATION)
-        return launch_hopper(at, &args, t, vectors, err);
-    return launch_portable(at, &args, t, vectors, err);
+    if (suits_hopper(at->card, &node->as.conv))
+        return launch_hopper(at, node, &args, t, err);
+    return launch_portable(at, &args, t, leaves_vectors(at->plan, node), err);
 }
 
 const struct cuda_op conv2d_op = { .scratch_bytes = scratch_bytes, .launch = launch };

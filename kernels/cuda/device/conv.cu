@@ -107,6 +107,8 @@ KERNEL void __launch_bounds__(THREADS) conv(const __grid_constant__ conv_args ar
         results.pixels[p] = part.pixel(args, place / args.grid_width, place % args.grid_width);
     }
     results.channel = part.channel + lane_index() % 4 * 8;
-    results.fetch_addends(args);
+    UNROLL
+    for (int p = 0; p < 4; p++)
+        results.fetch_addends(args, p);
     results.store(args, sums);
 }

@@ -49,8 +49,8 @@ struct conv_part {
 struct conv_results {
     static constexpr int RUNS = WIDTH / 32;
     int pixels[4];
-    int channel; /* the lane's first */
-    uint4 addends[RUNS][4];
+    int channel;                 /* the lane's first */
+    uint4 vectors[RUNS][4] = {}; /* of `add`; after store(), of `out` */
 
     METHOD bool inside(const conv_args &args, int run, int p) const
     {
@@ -62,23 +62,19 @@ struct conv_results {
         return (uint4 *)((u16 *)image.address + pixels[p] * image.stride + channel) + 4 * run;
     }
 
-    /* Before store(); the sooner, the less it waits. */
-    METHOD void fetch_addends(const conv_args &args)
+    /* For each pixel, before store(); the sooner, the less that waits. */
+    METHOD void fetch_addends(const conv_args &args, int p)
     {
         UNROLL
-        for (int i = 0; i < 4 * RUNS; i++) {
-            int run = i % RUNS, p = i / RUNS;
-
-            addends[run][p] = {};
+        for (int run = 0; run < RUNS; run++)
             if (VECTORS && args.add.address && inside(args, run, p))
-                addends[run][p] = __ldcg(vector(args.add, run, p));
-        }
+                vectors[run][p] = __ldcg(vector(args.add, run, p));
     }
 
     METHOD void store_vector(const conv_args &args, int run, int p, float (&values)[8])
     {
-        uint4 &add = addends[run][p];
-        u32 pairs[4] = { add.x, add.y, add.z, add.w };
+        uint4 &own = vectors[run][p];
+        u32 pairs[4] = { own.x, own.y, own.z, own.w };
 
         UNROLL
         for (int i = 0; i < 4; i++) {
@@ -86,8 +82,9 @@ struct conv_results {
             values[2 * i + 1] += bf16_high(pairs[i]);
             pairs[i] = bf16_pair(values[2 * i], values[2 * i + 1]);
         }
+        own = { pairs[0], pairs[1], pairs[2], pairs[3] };
         if (inside(args, run, p))
-            *vector(args.out, run, p) = { pairs[0], pairs[1], pairs[2], pairs[3] };
+            *vector(args.out, run, p) = own;
     }
 
     METHOD void store_each(const conv_args &args, int run, int p, float (&values)[8])

@@ -4,13 +4,6 @@
 
 #include "kernels/cuda/device/wgmma.cuh"
 
-#ifndef LEAD
-#define LEAD 0
-#endif
-#ifndef EAGER
-#define EAGER 0
-#endif
-
 struct __align__(64) tensor_map
 {
     u64 opaque[16];
@@ -230,35 +223,27 @@ template <int SLOTS, int SLOT_BYTES, int BLOCKS = 1> struct ring {
             empty.arrive();
     }
 
-    /* The main loop of two warpgroups, over a tile's `count` slots. `multiply(slot, add)` issues a
-     * slot's products, which run on while the next slot's are issued. All are done on return.
-     * Group 0 keeps LEAD slots ahead, so one has products running while the other stores a tile. */
-    template <class Multiply> METHOD void consume(int group, int count, Multiply multiply)
+    /* The consumers' main loop over `count` slots. `multiply(slot, turn)` issues a slot's products,
+     * which run on during `meanwhile(turn)` and the next slot's issue. All are done on return. */
+    template <class Multiply, class Meanwhile>
+    METHOD void consume(int count, Multiply multiply, Meanwhile meanwhile)
     {
-        int meeting = group ? 0 : min(LEAD, count - 1);
         barrier last;
 
-        _Pragma("unroll 1") for (int i = 0; i < count; i++)
-        {
-            if (LEAD && i == meeting)
-                asm volatile("bar.sync 1, %0;" ::"n"(2 * GROUP_THREADS) : "memory");
+#pragma unroll 1
+        for (int turn = 0; turn < count; turn++) {
             wait_full();
             wgmma_begin();
-            multiply(slot(), i > 0);
+            multiply(slot(), turn);
             wgmma_commit();
-            if (EAGER) {
-                wgmma_wait<0>();
-                release(empty());
-            } else {
-                wgmma_wait<1>();
-                if (i > 0)
-                    release(last);
-                last = empty();
-            }
+            meanwhile(turn);
+            wgmma_wait<1>();
+            if (turn > 0)
+                release(last);
+            last = empty();
             advance();
         }
         wgmma_wait<0>();
-        if (!EAGER)
-            release(last);
+        release(last);
     }
 };

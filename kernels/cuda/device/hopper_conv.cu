@@ -2,13 +2,17 @@
  *
  * A slot holds one slice of channels for one tap in x: the tile's lines with those above and below
  * that it reads, and the weights of all SIDE taps in y. A tap in y only moves the operand's start,
- * so the image is fetched SIDE times rather than SIDE^2. The copy engine supplies the padding. */
-// variant for sm_90: WIDTH=128 VECTORS=1 SIDE=3
-// variant for sm_90: WIDTH=32 VECTORS=0 SIDE=2
+ * so the image is fetched SIDE times rather than SIDE^2. The copy engine supplies the padding.
+ *
+ * With SUMS it also adds up its results for a group norm. The grid is then a multiple of the blocks
+ * of output channels, so that each block of threads keeps to one. */
+// variant for sm_90: WIDTH=128 VECTORS=1 SIDE=3 SUMS=1
+// variant for sm_90: WIDTH=32 VECTORS=0 SIDE=2 SUMS=0
 #include "kernels/cuda/device/conv.cuh"
 #include "kernels/cuda/device/hopper.cuh"
 
-constexpr int GROUPS = 2, LINE_BYTES = HOPPER_CONV_SIDE * CONV_ROW_BYTES;
+constexpr int GROUPS = HOPPER_CONV_WARPS / GROUP_WARPS;
+constexpr int LINE_BYTES = HOPPER_CONV_SIDE * CONV_ROW_BYTES;
 constexpr int WEIGHT_BYTES = SIDE * WEIGHT_TILE_BYTES;
 constexpr int SLOT_BYTES = HOPPER_CONV_PATCH_BYTES + WEIGHT_BYTES;
 typedef ring<(HOPPER_SHARED_BYTES - 1024) / SLOT_BYTES, SLOT_BYTES> slot_ring;
@@ -41,41 +45,116 @@ DEVICE void produce(slot_ring slots, const conv_args &args, const tensor_map &im
     });
 }
 
+/* Of the rounded results in each half of a lane's runs of 8 channels. */
+struct channel_sums {
+    float2 halves[conv_results::RUNS][2] = {};
+
+    DEVICE void add_pair(float2 &to, u32 pair)
+    {
+        float low = bf16_low(pair), high = bf16_high(pair);
+        to = { to.x + low + high, fmaf(high, high, fmaf(low, low, to.y)) };
+    }
+
+    METHOD void add(const conv_results &results)
+    {
+        UNROLL
+        for (int p = 0; p < 4; p++) {
+            if (results.pixels[p] < 0)
+                continue;
+            UNROLL
+            for (int run = 0; run < conv_results::RUNS; run++) {
+                uint4 vector = results.vectors[run][p];
+
+                add_pair(halves[run][0], vector.x);
+                add_pair(halves[run][0], vector.y);
+                add_pair(halves[run][1], vector.z);
+                add_pair(halves[run][1], vector.w);
+            }
+        }
+    }
+
+    METHOD void store(const conv_args &args, int warp) const
+    {
+        int blocks = tiles_of(args.channels_out, WIDTH);
+        int count = gridDim.x / blocks * HOPPER_CONV_WARPS;
+        float2 *own = (float2 *)args.sums + blockIdx.x / blocks * HOPPER_CONV_WARPS + warp;
+
+        UNROLL
+        for (int i = 0; i < 2 * conv_results::RUNS; i++) {
+            int channel = blockIdx.x % blocks * WIDTH + i / 2 * 32 + lane_index() * 8 + i % 2 * 4;
+            float2 total = halves[i / 2][i % 2];
+
+            for (int step = 4; step < 32; step *= 2) {
+                total.x += __shfl_xor_sync(WHOLE_WARP, total.x, step);
+                total.y += __shfl_xor_sync(WHOLE_WARP, total.y, step);
+            }
+            if (lane_index() < 4 && channel < args.channels_out)
+                own[channel / CONV_SUM_CHANNELS * count] = total;
+        }
+    }
+};
+
+DEVICE void multiply_slot(float (&sums)[2][WIDTH / 2], u32 slot, int first_line, int dilation,
+                          bool add)
+{
+    operand<CONV_ROW_BYTES> lines(slot + first_line * LINE_BYTES);
+    operand<CONV_ROW_BYTES> weights(slot + HOPPER_CONV_PATCH_BYTES);
+
+    UNROLL
+    for (int step = 0; step < 2 * SIDE; step++) {
+        int tap = step / 2, depth_bytes = step % 2 * 32;
+
+        UNROLL
+        for (int s = 0; s < 2; s++)
+            wgmma_bf16(sums[s], lines.at((4 * s + tap * dilation) * LINE_BYTES + depth_bytes),
+                       weights.at(tap * WEIGHT_TILE_BYTES + depth_bytes), add || step);
+    }
+}
+
 /* A warpgroup has 8 lines of the tile, in two products of 4: one line a warp. */
 DEVICE void consume(slot_ring slots, const conv_args &args, int warp)
 {
-    int group = warp / GROUP_WARPS, first_line = 8 * group;
+    int first_line = warp / GROUP_WARPS * 8;
     int count = tiles_of(args.channels_in, CONV_SLICE) * SIDE;
+    channel_sums totals;
 
     each_tile(args, [&](conv_part part, int y, int x) {
         conv_results results;
         float sums[2][WIDTH / 2];
+        auto multiply = [&](u32 slot, int turn) {
+            multiply_slot(sums, slot, first_line, args.dilation, turn > 0);
+        };
+        /* A pixel with each slot: all four at once would fill the cache's queue and stall. */
+        auto fetch = [&](int turn) {
+            UNROLL
+            for (int p = 0; p < 4; p++) {
+#ifdef PREFETCH
+                if (turn == 0 && args.add.address && lane_index() % 4 < results.RUNS &&
+                    results.inside(args, lane_index() % 4, p))
+                    asm volatile("prefetch.global.L2 [%0];" ::"l"(
+                        results.vector(args.add, lane_index() % 4, p)));
+                if (turn == max(count - 4 + p, 0))
+#else
+                if (turn == min(p, count - 1))
+#endif
+                    results.fetch_addends(args, p);
+            }
+        };
 
         UNROLL
         for (int p = 0; p < 4; p++)
             results.pixels[p] = part.pixel(args, y + first_line + p / 2 * 4 + warp % GROUP_WARPS,
                                            x + p % 2 * 8 + lane_index() / 4);
         results.channel = part.channel + lane_index() % 4 * 8;
-        results.fetch_addends(args);
-        slots.consume(group, count, [&](u32 slot, bool add) {
-            operand<CONV_ROW_BYTES> lines(slot + first_line * LINE_BYTES);
-            operand<CONV_ROW_BYTES> weights(slot + HOPPER_CONV_PATCH_BYTES);
-
-            UNROLL
-            for (int step = 0; step < 2 * SIDE; step++) {
-                int tap = step / 2, depth_bytes = step % 2 * 32;
-
-                UNROLL
-                for (int s = 0; s < 2; s++)
-                    wgmma_bf16(sums[s],
-                               lines.at((4 * s + tap * args.dilation) * LINE_BYTES + depth_bytes),
-                               weights.at(tap * WEIGHT_TILE_BYTES + depth_bytes), add || step);
-            }
-        });
+        slots.consume(count, multiply, fetch);
         pin(sums[0]);
         pin(sums[1]);
         results.store(args, sums);
+        if (SUMS)
+            totals.add(results);
     });
+    if (SUMS)
+        totals.store(args, warp);
 }
 
 KERNEL void __launch_bounds__((GROUPS + 1) * GROUP_THREADS, 1)

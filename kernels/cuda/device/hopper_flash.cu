@@ -162,8 +162,8 @@ struct consumer {
         softmax.weigh(scores, scale);
         round(weights, scores);
         slots.wait_full();
-        _Pragma("unroll 1") for (int step = 1; step < steps; step++)
-        {
+#pragma unroll 1
+        for (int step = 1; step < steps; step++) {
             await_turn();
             keys = score(scores);
             slots.wait_full();

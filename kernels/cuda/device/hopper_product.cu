@@ -101,8 +101,8 @@ DEVICE void produce_columns(column_ring columns, const product_args &args)
         corner at(args, tile);
 
         columns.wait_empty();
-        _Pragma("unroll 2") for (int i = lane_index(); i < WIDTH; i += 32)
-        {
+#pragma unroll 2
+        for (int i = lane_index(); i < WIDTH; i += 32) {
             int row = min(at.weight_row(args, i / HALF) + i % HALF, (GLU + 1) * args.cols - 1);
             column_pair &to = column_pairs(columns)[i / 2];
 
@@ -133,6 +133,19 @@ struct strip {
     float row_scales[2];
     const column_pair *columns; /* the lane's first */
 
+    METHOD void multiply(u32 slot, int group, bool add)
+    {
+        operand<PRODUCT_ROW_BYTES> x(slot + group * (X_BYTES / GROUPS)), weight(slot + X_BYTES);
+
+        UNROLL
+        for (int bytes = 0; bytes < PRODUCT_ROW_BYTES; bytes += 32) {
+            if constexpr (FP8)
+                wgmma_fp8(sums, x.at(bytes), weight.at(bytes), add || bytes);
+            else
+                wgmma_bf16(sums, x.at(bytes), weight.at(bytes), add || bytes);
+        }
+    }
+
     /* Value i of the lane's four in a block of 8 columns. */
     METHOD float linear(int block, int i) const
     {
@@ -150,12 +163,12 @@ struct strip {
     }
 
     /* The last box moves left to end with the tile, and writes some columns a second time. */
-    METHOD void store(const tensor_map &out, int row, int col, u32 boxes, u32 &turn) const
+    METHOD void store(const tensor_map &out, int row, int col, u32 boxes, u32 &stored) const
     {
         UNROLL
         for (int next = 0; next < OUT_COLS; next += PRODUCT_BOX_COLS) {
             int first = min(next, OUT_COLS - PRODUCT_BOX_COLS);
-            u32 box = boxes + turn++ % 2 * BOX_BYTES, rounded[PRODUCT_BOX_COLS / 16][4];
+            u32 box = boxes + stored++ % 2 * BOX_BYTES, rounded[PRODUCT_BOX_COLS / 16][4];
 
             UNROLL
             for (int i = 0; i < PRODUCT_BOX_COLS / 4; i++) {
@@ -176,8 +189,7 @@ struct strip {
 
 DEVICE void consume(shared_layout shared, const product_args &args, const tensor_map &out, int warp)
 {
-    u32 boxes = shared_base() + shared.BOXES + warp * 2 * BOX_BYTES, turn = 0;
-    int group = warp / GROUP_WARPS;
+    u32 boxes = shared_base() + shared.BOXES + warp * 2 * BOX_BYTES, stored = 0;
 
     each_tile(args, [&](int tile) {
         corner at(args, tile);
@@ -188,22 +200,14 @@ DEVICE void consume(shared_layout shared, const product_args &args, const tensor
         for (int h = 0; FP8 && h < 2; h++)
             own.row_scales[h] = __ldg((const float *)args.x_scale +
                                       min(row + 8 * h + lane_index() / 4, args.rows - 1));
-        shared.slots.consume(group, tiles_of(args.depth, SLOT_DEPTH), [&](u32 slot, bool add) {
-            operand<PRODUCT_ROW_BYTES> x(slot + group * (X_BYTES / GROUPS));
-            operand<PRODUCT_ROW_BYTES> weight(slot + X_BYTES);
-
-            UNROLL
-            for (int bytes = 0; bytes < PRODUCT_ROW_BYTES; bytes += 32) {
-                if constexpr (FP8)
-                    wgmma_fp8(own.sums, x.at(bytes), weight.at(bytes), add || bytes);
-                else
-                    wgmma_bf16(own.sums, x.at(bytes), weight.at(bytes), add || bytes);
-            }
-        });
+        shared.slots.consume(
+            tiles_of(args.depth, SLOT_DEPTH),
+            [&](u32 slot, int turn) { own.multiply(slot, warp / GROUP_WARPS, turn > 0); },
+            [](int) {});
         pin(own.sums);
         shared.columns.wait_full();
         own.columns = column_pairs(shared.columns) + lane_index() % 4;
-        own.store(out, row, at.col, boxes, turn);
+        own.store(out, row, at.col, boxes, stored);
         column_ring::release(shared.columns.empty());
         shared.columns.advance();
     });

@@ -39,6 +39,9 @@ struct conv_args {
      * kernels of side 2 start dy and dx further on. */
     int phases;
     int doubled; /* the plain kernel reads the image as if it were twice the size */
+    /* Hopper's kernel can leave float2 (sum, sum of squares) of the result here, as
+     * [channels_out / CONV_SUM_CHANNELS][blocks that have those channels][HOPPER_CONV_WARPS]. */
+    unsigned long long sums;
 };
 
 enum {
@@ -48,6 +51,8 @@ enum {
     CONV_SLOTS = 4,
     PLAIN_CONV_TILE = 64,  /* pixels, and output channels, of a block */
     HOPPER_CONV_SIDE = 16, /* a tile is a square of pixels */
+    HOPPER_CONV_WARPS = 8,
+    CONV_SUM_CHANNELS = 4,
     HOPPER_CONV_MAX_DILATION = 4,
     HOPPER_CONV_PATCH_BYTES =
         (HOPPER_CONV_SIDE + 2 * HOPPER_CONV_MAX_DILATION) * HOPPER_CONV_SIDE * CONV_ROW_BYTES,

@@ -1,0 +1,305 @@
+/* The tensor-core kernels at sizes where each block walks several tiles. The scalar definitions
+ * would take minutes there, so the reference is the f32 executor, whose kernels are others and
+ * which the op cases hold to those definitions. */
+#include <math.h>
+
+#include "base/half.h"
+#include "base/size.h"
+#include "kernels/plan/executor.h"
+#include "tests/support/op_draw.h"
+#include "tests/support/reference.h"
+#include "tests/support/testing.h"
+
+/* Of each row's error, in root mean squares of the whole result and of that row. */
+#define BF16_TOLERANCE 8e-3
+#define FP8_TOLERANCE 8e-2
+
+/* Ports are f32 for every executor. */
+static val input(struct draw *d, int rows, int cols, float deviation)
+{
+    return op_convert(d->plan, draw_input(d, AS_F32, rows, cols, 0, deviation), DT_NONE);
+}
+
+static void output(struct draw *d, val x)
+{
+    draw_output(d, op_convert(d->plan, x, DT_F32));
+}
+
+static void record_attention(struct draw *d, int variant)
+{
+    static const struct {
+        int rows, split;
+        struct heads heads;
+    } shapes[] = {
+        { 2081, 0, { 14, 14, 128 } }, { 2500, 1057, { 24, 8, 96 } }, { 1400, 0, { 20, 4, 64 } },
+        { 1100, 0, { 2, 2, 120 } },   { 8600, 0, { 1, 1, 512 } },    { 1333, 0, { 1, 1, 384 } },
+        { 700, 0, { 1, 1, 1152 } },
+    };
+    struct attention how = { .heads = shapes[variant].heads, .split = shapes[variant].split };
+    int rows = shapes[variant].rows, cols = (how.heads.query + 2 * how.heads.kv) * how.heads.size;
+
+    draw_name(d, "attention over %d rows, heads of %d", rows, how.heads.size);
+    output(d, op_attention(d->plan, input(d, rows, cols, 1.5f), how));
+}
+
+static void record_product(struct draw *d, int variant)
+{
+    /* Between them: every tile width, odd counts of tiles, and one and two bands. */
+    static const int shapes[][3] = {
+        { 4128, 400, 1920 },
+        { 4096, 528, 2048 },
+        { 2050, 1040, 2864 },
+        { 385, 48, 80 },
+    };
+    const int *shape = shapes[variant / 3];
+    struct linear layer = { draw_matrix(d, DT_BF16, shape[2], shape[1]),
+                            draw_vector(d, shape[2], 0), false };
+    val y = op_linear(d->plan, input(d, shape[0], shape[1], 1), layer);
+
+    if (variant % 3)
+        y = variant % 3 == 1 ? op_glu(d->plan, y, ACT_SILU) : op_act(d->plan, y, ACT_GELU_TANH);
+    draw_name(d, "product %dx%dx%d, epilogue %d", shape[0], shape[1], shape[2], variant % 3);
+    output(d, y);
+}
+
+static struct conv draw_conv(struct draw *d, int in, int out, bool upsample)
+{
+    const struct weight *kernel = draw_kernel(d, DT_BF16, out, in, 3);
+    return (struct conv){ kernel, draw_vector(d, out, 0.5f), .upsample = upsample };
+}
+
+/* The group norm takes its sums from the convolution where it can. */
+static void record_conv(struct draw *d, int variant)
+{
+    static const struct {
+        int height, width, in, out;
+        bool upsample;
+    } shapes[] = {
+        { 203, 250, 64, 128, false }, { 70, 90, 96, 256, true }, { 99, 130, 48, 640, false },
+        { 150, 301, 96, 96, false },  { 5, 7, 16, 384, false },
+    };
+    int width = shapes[variant].width, pixels = shapes[variant].height * width;
+    int in = shapes[variant].in, out = shapes[variant].out, zoom = 1 + shapes[variant].upsample;
+    val image = view_image(d->plan, input(d, pixels, in, 1), width);
+    val add = view_image(d->plan, input(d, pixels * zoom * zoom, out, 1), width * zoom);
+    val y = op_conv2d(d->plan, image, draw_conv(d, in, out, zoom == 2), add);
+    struct group_norm norm = { 32, 1e-6f, draw_vector(d, out, 1), NULL, ACT_NONE };
+
+    draw_name(d, "convolution of %d pixels from %d to %d, and group norm", pixels, in, out);
+    output(d, op_group_norm(d->plan, y, norm));
+}
+
+/* The last lines of an image that passes 2^31 elements, less those of a band decoded alone. */
+static void record_band(struct draw *d, int variant)
+{
+    enum { SIDE = 1024, BAND_LINES = 13, KEPT = 32 * 4 * SIDE };
+    struct plan *p = d->plan;
+    struct conv layers[3];
+    val images[2] = { view_image(p, input(d, SIDE * SIDE, 8, 1), SIDE) };
+
+    (void)variant;
+    layers[0] = draw_conv(d, 8, 32, true);
+    layers[1] = draw_conv(d, 32, 136, true);
+    layers[2] = draw_conv(d, 136, 32, false);
+    images[1] = view_rows(p, images[0], (SIDE - BAND_LINES) * SIDE, BAND_LINES * SIDE);
+    for (int i = 0; i < 2; i++) {
+        for (int layer = 0; layer < 3; layer++)
+            images[i] = op_conv2d(p, images[i], layers[layer], (val){ 0 });
+        images[i] = view_rows(p, images[i], images[i].rows - KEPT, KEPT);
+    }
+    draw_name(d, "a band of a huge image");
+    d->slack = 2;
+    output(d, op_join_rows(p, images, 2));
+}
+
+struct tile_case {
+    void (*record)(struct draw *d, int variant);
+    int variant;
+    struct draw draw;
+    val result;
+    float *expected;
+};
+
+enum { MAX_CASES = 32 };
+static struct tile_case cases[MAX_CASES];
+static struct weight *weights[MAX_CASES * DRAW_MAX_WEIGHTS];
+static struct weight_set set = { .weights = weights };
+static struct pool pool;
+
+static void record(struct tile_case *c, const struct caps *caps, struct plan *plan)
+{
+    plan_begin(plan, caps);
+    draw_begin(&c->draw, plan);
+    c->record(&c->draw, c->variant);
+    c->result = plan->ports[c->draw.ports_used - 1];
+}
+
+static void add_case(void (*recorder)(struct draw *d, int variant), int variant)
+{
+    struct tile_case *c = &cases[set.blocks];
+    struct plan plan;
+
+    *c = (struct tile_case){ recorder, variant, .draw = { .pool = &pool, .seed = set.blocks } };
+    record(c, &(struct caps){ .activation = DT_F32 }, &plan);
+    for (int port = 0; port < c->draw.ports_used - 1; port++)
+        for (int i = 0; i < plan.ports[port].rows * plan.ports[port].cols; i++)
+            c->draw.inputs[port][i] = bf16_to_float(bf16_from_float(c->draw.inputs[port][i]));
+    plan_release(&plan);
+    for (int i = 0; i < c->draw.weight_count; i++) {
+        weights[set.count] = c->draw.weights[i];
+        weights[set.count]->block = set.blocks;
+        weights[set.count]->id = set.count;
+        set.count++;
+    }
+    set.blocks++;
+}
+
+static enum status run_plan(struct executor *executor, const struct plan *plan,
+                            const struct draw *d, struct program **program, float *result,
+                            struct error *err)
+{
+    struct admission admission = { .plans = &plan, .plan_count = 1 };
+    uint64_t streamed_bytes;
+
+    TRY(executor->admit(executor, &admission, &streamed_bytes, err));
+    TRY(executor->compile(executor, plan, program, err));
+    for (int port = 0; port < d->ports_used - 1; port++)
+        TRY(executor->write(executor, *program, port, d->inputs[port], err));
+    TRY(executor->run(executor, *program, NULL, err));
+    TRY(executor->fetch(executor, *program, d->ports_used - 1, result, err));
+    return executor->wait(executor, err);
+}
+
+/* NULL if the card is too small. */
+static float *run_case(struct executor *executor, struct tile_case *c, struct pool *owner)
+{
+    float *result = must_alloc(owner, (size_t)c->result.rows * c->result.cols, sizeof *result);
+    struct program *program = NULL;
+    struct plan plan;
+    struct error err;
+
+    record(c, &executor->caps, &plan);
+    enum status status = plan_finish(&plan, &err);
+    if (status == ST_OK)
+        status = run_plan(executor, &plan, &c->draw, &program, result, &err);
+    if (program)
+        executor->discard(executor, program);
+    plan_release(&plan);
+    if (status == ST_NO_MEMORY)
+        print_message("skipped %s: %s\n", c->draw.name, err.text);
+    else if (status != ST_OK)
+        fail_msg("%s: %s", c->draw.name, err.text);
+    return status == ST_OK ? result : NULL;
+}
+
+static struct executor *open_executor(struct executor_options options)
+{
+    struct executor *executor;
+    struct error err;
+
+    options.keep_fds[0] = options.keep_fds[1] = -1;
+    if (cuda_executor_open(&options, &set, &executor, &err) != ST_OK)
+        fail_msg("%s", err.text);
+    return executor;
+}
+
+static double worst_row(const struct tile_case *c, const float *got, int *which)
+{
+    int64_t rows = c->result.rows, cols = c->result.cols;
+    double all = 0, worst = 0;
+
+    for (int64_t i = 0; i < rows * cols; i++)
+        all += c->expected[i] * c->expected[i];
+    for (int row = 0; row < rows; row++) {
+        double own = 0, squares = 0;
+
+        for (int64_t i = row * cols; i < (row + 1) * cols; i++) {
+            own += c->expected[i] * c->expected[i];
+            squares += (got[i] - c->expected[i]) * (got[i] - c->expected[i]);
+        }
+        double error = isnan(squares) ? INFINITY : sqrt(squares / (own + all / rows));
+        if (error > worst) {
+            worst = error;
+            *which = row;
+        }
+    }
+    return worst;
+}
+
+static bool judge(const struct tile_case *c, const float *got, double tolerance)
+{
+    size_t half = (size_t)c->result.rows / 2 * c->result.cols;
+    int row = 0;
+    double error = worst_row(c, got, &row);
+    bool differs = c->record == record_band && memcmp(got, got + half, half * sizeof *got) != 0;
+    bool good = error <= tolerance * c->draw.slack && !differs;
+
+    print_message("%s %s: %.1e in row %d%s\n", good ? "ok  " : "FAIL", c->draw.name, error, row,
+                  differs ? "; the band's bytes differ" : "");
+    return good;
+}
+
+static void agrees_with_f32(void **state)
+{
+    const struct executor_options *options = *state;
+    bool fp8 = options->precision == PRECISION_FP8;
+    struct cuda_survey survey;
+    struct error err;
+    int failures = 0;
+
+    if (fp8 && cuda_survey(&survey, &err) == ST_OK && survey.cards[0].capability < 89)
+        skip();
+    struct executor *executor = open_executor(*options);
+    for (struct tile_case *c = cases; c < cases + set.blocks; c++) {
+        struct pool own = { 0 };
+        bool wanted = c->expected && (!fp8 || c->record == record_product);
+        const float *got = wanted ? run_case(executor, c, &own) : NULL;
+
+        failures += got && !judge(c, got, fp8 ? FP8_TOLERANCE : BF16_TOLERANCE);
+        pool_release(&own);
+    }
+    executor->close(executor);
+    assert_int_equal(failures, 0);
+}
+
+static int make_references(void **state)
+{
+    static const struct op_family families[] = {
+        { record_attention, 7, true },
+        { record_product, 12, true },
+        { record_conv, 5, true },
+        { record_band, 1, true },
+    };
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        for (int variant = 0; variant < families[i].variants; variant++)
+            add_case(families[i].record, variant);
+
+    struct executor *executor =
+        open_executor((struct executor_options){ .precision = PRECISION_F32 });
+    for (int i = 0; i < set.blocks; i++)
+        cases[i].expected = run_case(executor, &cases[i], &pool);
+    executor->close(executor);
+    return 0;
+}
+
+int main(void)
+{
+    static struct executor_options options[] = {
+        { .precision = PRECISION_BF16 },
+        { .precision = PRECISION_FP8 },
+        { .precision = PRECISION_BF16, .portable_kernels = true, .no_cudnn = true },
+        { .precision = PRECISION_BF16, .portable_kernels = true },
+    };
+    const struct CMUnitTest tests[] = {
+        { "bf16_agrees_with_f32", agrees_with_f32, .initial_state = &options[0] },
+        { "fp8_agrees_with_f32", agrees_with_f32, .initial_state = &options[1] },
+        { "portable_kernels_agree_with_f32", agrees_with_f32, .initial_state = &options[2] },
+        { "cudnn_agrees_with_f32", agrees_with_f32, .initial_state = &options[3] },
+    };
+    int failures = cmocka_run_group_tests(tests, make_references, NULL);
+
+    pool_release(&pool);
+    return failures;
+}
