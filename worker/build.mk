@@ -1,7 +1,7 @@
 WORKER := $(BUILD)/ar/worker.a
 $(WORKER): $(call objects,worker worker/weights worker/text worker/models kernels/plan kernels/cpu)
-WORKER_LIBS += -lpcre2-8 -ldnnl -fopenmp -ldl -lseccomp
-BUILD_PACKAGES += libpcre2-dev libdnnl-dev libseccomp-dev
+WORKER_LIBS += -lpcre2-8 -ldl -lseccomp
+BUILD_PACKAGES += libpcre2-dev libseccomp-dev
 UNIT_ARCHIVES += $(WORKER)
 UNIT_LIBS += $(WORKER_LIBS)
 

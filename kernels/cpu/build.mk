@@ -6,3 +6,9 @@ $(BUILD)/obj/kernels/cpu/set_avx512.o: CFLAGS += $(AVX512_FLAGS)
 $(BUILD)/obj/kernels/cpu/set_avx512_bf16.o: CFLAGS += $(AVX512_FLAGS) -mavx512bf16
 $(BUILD)/obj/kernels/cpu/set_amx.o: CFLAGS += -mamx-tile -mamx-bf16
 endif
+
+# The driver of scripts/bench_cpu.py.
+CHECKS += $(BUILD)/tests/bench_cpu
+.SECONDEXPANSION:
+$(BUILD)/tests/bench_cpu: $(BUILD)/obj/scripts/bench_cpu.o $$(WORKER) $(COMMON)
+	$(link) $(WORKER_LIBS) $(COMMON_LIBS)
