@@ -8,7 +8,8 @@
 
 enum { EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_BY_SIGNAL = 128 };
 
-static const struct command *const commands[] = { &generate_command, &status_command };
+static const struct command *const commands[] = { &generate_command, &status_command, &pull_command,
+                                                  &bench_command };
 
 static void print_usage(FILE *out)
 {

@@ -1,0 +1,17 @@
+/* Models by their Hugging Face names, kept in that hub's standard cache.
+ *
+ * A name is OWNER/REPOSITORY, then optionally @REVISION, then optionally /PATH of one file or
+ * folder in it. Progress goes to standard error. From the main thread only. */
+#pragma once
+
+#include "base/error.h"
+#include "base/pool.h"
+
+/* The local path for any --model or single-file argument. A hub name is looked up in the cache,
+ * and pulled only if it is not whole there. Anything else comes back as it is: a path whose first
+ * part exists here, "demo", "random:...". */
+enum status hub_resolve(const char *model, struct pool *pool, const char **path, struct error *err);
+
+/* Download what the cache lacks of the revision as it is now. An interrupted pull resumes, and
+ * until it is whole the cache answers as before. */
+enum status hub_pull(const char *name, struct pool *pool, const char **path, struct error *err);
