@@ -1,4 +1,4 @@
-/* Properties of the small models' results, on the CPU executor in f32. */
+/* Properties of the small models. Plans run on the CPU executor in f32. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -48,6 +48,14 @@ static float *random_floats(size_t count)
 static float *random_port(const struct plan *plan, int port)
 {
     return random_floats((size_t)plan->ports[port].rows * plan->ports[port].cols);
+}
+
+static struct package *open_package(const char *path)
+{
+    struct package *package = NULL;
+
+    succeed(package_open(&(struct package_source){ .model = path }, &package, &err));
+    return package;
 }
 
 static struct executor *open_cpu(const struct weight_set *weights)
@@ -142,15 +150,38 @@ static void a_guided_pair_equals_its_two_prompts_alone(void **state)
 
     (void)state;
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
-        struct package *package = NULL;
+        struct package *package = open_package(paths[i]);
         struct dit *dit = NULL;
 
-        succeed(package_open(&(struct package_source){ .model = paths[i] }, &package, &err));
         succeed(dit_open(package, &dit, &err));
         struct executor *cpu = open_cpu(&dit->weights);
         for (size_t k = 0; k < COUNT_OF(shapes); k++)
             check_pair(cpu, dit, shapes[k]);
         cpu->close(cpu);
+        dit_close(dit);
+        package_close(package);
+    }
+}
+
+static void the_files_choose_z_images_defaults(void **state)
+{
+    static const struct {
+        const char *path;
+        int steps, guidance, side;
+    } cases[] = { { MODELS "z-image", 8, 0, 1024 },          /* shift 3 */
+                  { MODELS "z-image-awkward", 50, 4, 1024 }, /* shift 6 */
+                  { "./demo", 8, 0, 256 } };
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct package *package = open_package(cases[i].path);
+        struct dit *dit = NULL;
+
+        succeed(dit_open(package, &dit, &err));
+        assert_int_equal(dit->style.steps, cases[i].steps);
+        assert_true(dit->style.guidance == cases[i].guidance);
+        assert_int_equal(dit->style.width, cases[i].side);
+        assert_int_equal(dit->style.height, cases[i].side);
         dit_close(dit);
         package_close(package);
     }
@@ -207,10 +238,9 @@ static void a_band_with_the_tails_reach_equals_the_whole(void **state)
 
     (void)state;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        struct package *package = NULL;
+        struct package *package = open_package(cases[i].path);
         struct vae *vae = NULL;
 
-        succeed(package_open(&(struct package_source){ .model = cases[i].path }, &package, &err));
         succeed(vae_open(package, &vae, &err));
         struct executor *cpu = open_cpu(&vae->weights);
         assert_int_equal(vae->tail_reach > 0, cases[i].local);
@@ -264,6 +294,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(a_guided_pair_equals_its_two_prompts_alone, release_arrays),
+        cmocka_unit_test(the_files_choose_z_images_defaults),
         cmocka_unit_test_teardown(a_band_with_the_tails_reach_equals_the_whole, release_arrays),
         cmocka_unit_test_teardown(rope_tables_follow_their_formula, release_arrays),
     };
