@@ -34,7 +34,7 @@ struct card {
     void (*alive)(void *context);
     void *alive_context;
     CUstream stream;
-    CUdeviceptr workspace; /* CARD_WORKSPACE_BYTES, any node's own while it runs */
+    CUdeviceptr workspace; /* CARD_WORKSPACE_BYTES, any node's own; but see conv_sums_left() */
     struct modules *modules;
     struct blas *blas;
     struct attention_state *attention; /* NULL until attention_op sets it */

@@ -58,7 +58,13 @@ static enum status launch(const struct launch *at, const struct node *node, stru
 
     snprintf(defines, sizeof defines, "X=%d OUT=%d ALIGNED=%d", a.x.dtype, a.out.dtype,
              a.cols % 8 == 0 && tensor_wide(a.x) && tensor_wide(a.out));
-    for (size_t i = 0; i < COUNT_OF(calls); i++)
+    int ready = conv_sums_left(at->card, at->plan, node);
+    if (ready) {
+        a.partials = at->card->workspace;
+        a.blocks = ready;
+        a.from_zero = true;
+    }
+    for (size_t i = ready ? 1 : 0; i < COUNT_OF(calls); i++)
         TRY(launch_kernel(at, &calls[i], (void *[]){ &a }, err));
     return ST_OK;
 }

@@ -92,8 +92,9 @@ KERNEL void group_moments(const __grid_constant__ group_arguments a)
         squares += __shfl_xor_sync(WHOLE_WARP, squares, step);
     }
     double mean = sum / count, variance = squares / count - mean * mean;
+    float origin = a.from_zero ? 0 : load_one(a.x, 0, group * group_size);
     if (threadIdx.x == 0)
-        ((float2 *)a.moments)[group] = { (float)(mean + load_one(a.x, 0, group * group_size)),
+        ((float2 *)a.moments)[group] = { (float)(mean + origin),
                                          rsqrtf((variance < 0 ? 0 : (float)variance) + a.eps) };
 }
 

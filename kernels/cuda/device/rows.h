@@ -41,6 +41,7 @@ struct group_arguments {
     unsigned long long partials; /* [groups][blocks] of two sums */
     unsigned long long moments;  /* [groups] of a mean and a reciprocal deviation */
     int rows, cols, groups, blocks, act;
+    int from_zero; /* the sums are of the values, not of their distance from the group's first */
     float eps;
 };
 
