@@ -23,11 +23,12 @@ static void describe(struct stage *self, Bulkhead__Description *out)
     out->family = (char *)dit->family;
     out->defaults = &stage->defaults;
     out->guidance_off = dit->style.guidance_off;
-    out->size_multiple = LATENT_SCALE * LATENT_PATCH;
-    out->max_side =
-        dit->max_side < LIMIT_SIDE / LATENT_SCALE ? dit->max_side * LATENT_SCALE : LIMIT_SIDE;
+    out->size_multiple = dit->latent_scale * LATENT_PATCH;
+    out->max_side = dit->max_side < LIMIT_SIDE / dit->latent_scale
+                        ? dit->max_side * dit->latent_scale
+                        : LIMIT_SIDE;
     out->latent_channels = dit->latent_channels;
-    out->latent_scale = LATENT_SCALE;
+    out->latent_scale = dit->latent_scale;
     out->embedding_width = dit->embedding_width;
     out->max_tokens = dit->max_tokens;
 }
@@ -47,7 +48,8 @@ static enum status check_embedding(const struct dit *dit, const Bulkhead__Tensor
 static enum status check_pictures(const struct dit *dit, const Bulkhead__Denoise *work,
                                   const Bulkhead__Sampling *sampling, struct error *err)
 {
-    uint32_t height = sampling->height / LATENT_SCALE, width = sampling->width / LATENT_SCALE;
+    uint32_t height = sampling->height / dit->latent_scale,
+             width = sampling->width / dit->latent_scale;
 
     if (!work->initial && !work->mask)
         return ST_OK;
@@ -89,8 +91,8 @@ static struct recipe largest_plan(const struct stage *self, int width, int heigh
     bool guided = dit->style.guidance > dit->style.guidance_off;
 
     return forward_recipe(dit,
-                          &(struct dit_shape){ height / LATENT_SCALE,
-                                               width / LATENT_SCALE,
+                          &(struct dit_shape){ height / dit->latent_scale,
+                                               width / dit->latent_scale,
                                                1 + guided,
                                                { dit->max_tokens, guided * dit->max_tokens } });
 }

@@ -146,7 +146,8 @@ static enum status write_mask(struct sampler *s, struct error *err)
     TRY(call_input(s->call, s->work->mask, &pixels, err));
     TRY(call_floats(s->call, 2 * s->cells, &shares, err));
     for (size_t cell = 0; cell < s->cells; cell++) {
-        size_t y = cell / s->shape[2] * LATENT_SCALE, x = cell % s->shape[2] * LATENT_SCALE;
+        size_t y = cell / s->shape[2] * s->dit->latent_scale;
+        size_t x = cell % s->shape[2] * s->dit->latent_scale;
         bool repainted = ((const uint8_t *)pixels)[y * s->sampling->width + x] >= 128;
         shares[2 * cell + !repainted] = 1;
     }
@@ -392,8 +393,8 @@ enum status sampler_run(const struct dit *dit, struct call *call,
         .call = call,
         .work = call->request->denoise,
         .sampling = sampling,
-        .shape = { dit->latent_channels, sampling->height / LATENT_SCALE,
-                   sampling->width / LATENT_SCALE },
+        .shape = { dit->latent_channels, sampling->height / dit->latent_scale,
+                   sampling->width / dit->latent_scale },
     };
     s->cells = (size_t)s->shape[1] * s->shape[2];
     s->values = s->cells * s->shape[0];

@@ -4,7 +4,7 @@
 #include "worker/call.h"
 #include "worker/models/model.h"
 
-enum { LATENT_SCALE = 8, LATENT_PATCH = 2 };
+enum { LATENT_PATCH = 2 };
 
 /* `sampling` is settled, and the shapes of the call's tensors are checked. */
 enum status sampler_run(const struct dit *dit, struct call *call,

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 SMALL = Path(__file__).resolve().parents[1] / "data" / "models"
 STAGES = {"text_encoder": "text", "transformer": "dit", "vae": "vae", "scheduler": "dit"}
@@ -289,3 +290,34 @@ def test_an_autoencoder_needs_no_encoder_and_may_have_its_early_names(build, tmp
     }
     write_sparse(model, shapes)
     assert open_stage(build, model, "vae") == "opened"
+
+
+# ---- Sizes ----
+
+
+def rendered_size(build, model, *flags):
+    picture = model / "picture.png"
+    command = [build / "bin" / "bulkhead", "generate", "a pear", "--model", model, "-o", picture]
+    subprocess.run([*command, "--device", "cpu", "--steps", "1", *flags], timeout=120, check=True)
+    with Image.open(picture) as image:
+        return image.size
+
+
+def test_the_default_size_stays_within_a_small_models_positions(build, tmp_path):
+    model = shutil.copytree(SMALL / "z-image", tmp_path / "m")
+    change_config(model / "transformer" / "config.json", {"axes_lens": [256, 3, 5]})
+    assert rendered_size(build, model) == (48, 48)
+
+
+def test_a_shallower_autoencoder_gets_a_larger_latent(build, tmp_path):
+    model = shutil.copytree(SMALL / "z-image", tmp_path / "m")
+    widths = json.loads((model / "vae" / "config.json").read_text())["block_out_channels"]
+    change_config(model / "vae" / "config.json", {"block_out_channels": widths[1:]})
+    shapes = {
+        name: shape
+        for name, shape in read_shapes(model / "vae").items()
+        if not re.match(r"encoder|decoder\.up_blocks\.(3|2\.upsamplers)", name)
+    }
+    shapes |= {f"decoder.conv_norm_out.{leaf}": [widths[1]] for leaf in ("weight", "bias")}
+    write_sparse(model / "vae", shapes | {"decoder.conv_out.weight": [3, widths[1], 3, 3]})
+    assert rendered_size(build, model, "--size", "48x32") == (48, 32)

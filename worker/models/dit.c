@@ -43,7 +43,7 @@ enum status dit_open(struct package *package, struct dit **out, struct error *er
     struct dit *dit = load_family(&l);
     if (!dit)
         return load_abandon(&l, err);
-    style_read_defaults(&l, &dit->style);
+    style_read_defaults(&l, dit);
     TRY(load_end(&l, &dit->weights, &dit->pool, err));
     *out = dit;
     return ST_OK;

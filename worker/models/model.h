@@ -97,7 +97,8 @@ struct dit {
     struct weight_set weights;
     struct sampling_style style;
     int latent_channels, embedding_width, max_tokens;
-    int max_side; /* of the latent, where the positions end */
+    int max_side;     /* of the latent, where the positions end */
+    int latent_scale; /* pixels along one latent cell */
 
     void (*record_time)(const struct dit *dit, struct plan *p, int steps);
     void (*record_caption)(const struct dit *dit, struct plan *p, int tokens);

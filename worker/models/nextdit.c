@@ -209,7 +209,7 @@ static void load_caption_and_time(struct loader *l, struct nextdit *model)
 void nextdit_read_common(struct config c, struct nextdit_design *design)
 {
     design->latent_channels = config_int(c, "in_channels", 16, 1, MAX_LATENT_CHANNELS);
-    config_ints(c, "axes_lens", (struct list_rule){ ROPE_AXES, ROPE_AXES, ROPE_AXES, 1, 1 << 20 },
+    config_ints(c, "axes_lens", (struct list_rule){ ROPE_AXES, ROPE_AXES, ROPE_AXES, 1, 1 << 16 },
                 design->axis_lengths);
 }
 
