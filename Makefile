@@ -1,7 +1,7 @@
 # Folders with rules of their own keep them in a build.mk, included below.
 BUILD ?= build
 OPTIMIZE ?= -O2 -g
-MAKEFLAGS += --no-builtin-rules -j$(shell nproc)
+MAKEFLAGS += --no-builtin-rules $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc))
 .DEFAULT_GOAL := all
 .SECONDARY:
 .DELETE_ON_ERROR:

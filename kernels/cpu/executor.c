@@ -105,11 +105,14 @@ static void describe(struct executor *self, struct device_facts *out)
 }
 
 /* Pages are promised freely, and a process that then takes too many is killed: so ask first. */
-static enum status check_room(const struct cpu *cpu, uint64_t need_bytes, struct error *err)
+static enum status check_room(const struct cpu *cpu, uint64_t need_bytes, uint64_t grant_bytes,
+                              struct error *err)
 {
-    if (need_bytes <= cpu->touched_bytes)
-        return ST_OK;
-    uint64_t room_bytes = size_add(host_available_bytes(""), cpu->touched_bytes);
+    uint64_t room_bytes = cpu->touched_bytes;
+    if (need_bytes > room_bytes)
+        room_bytes = size_add(host_available_bytes(""), room_bytes);
+    if (grant_bytes)
+        room_bytes = MIN(room_bytes, grant_bytes);
     if (need_bytes <= room_bytes)
         return ST_OK;
     fail(err, ST_NO_MEMORY, "this needs %lu MiB of host memory, and %lu MiB are available",
@@ -137,7 +140,7 @@ static enum status admit(struct executor *self, const struct admission *admissio
         }
     }
     uint64_t bytes = size_add(run.threads * run.workspace_bytes, arena_bytes);
-    TRY(check_room(cpu, size_add(bytes, port_bytes), err));
+    TRY(check_room(cpu, size_add(bytes, port_bytes), admission->grant_bytes, err));
     if (bytes > cpu->memory.bytes || !cpu->memory.base) {
         TRY(region_map(&cpu->memory, bytes, err));
         cpu->touched_bytes = 0;

@@ -1,12 +1,16 @@
-/* The schedule and the checkpoint slots. */
+/* The noise, the schedule and the checkpoint slots. */
 #include "tests/support/testing.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/size.h"
+#include "base/text.h"
+#include "worker/noise.h"
 #include "worker/schedule.h"
 #include "worker/slots.h"
+#include "worker/weights/file.h"
 
 static const struct sampling_style turbo = { .shift = 3 };
 static const struct sampling_style qwen = { .guidance_off = 1,
@@ -25,6 +29,31 @@ static Bulkhead__Sampling with_steps(uint32_t steps)
 
     sampling.steps = steps;
     return sampling;
+}
+
+static void the_noise_is_torchs(void **state)
+{
+    (void)state;
+    struct arena arena = { 0 };
+    struct weight_file file;
+    struct error err;
+    float got[1000], want[COUNT_OF(got)];
+
+    assert_int_equal(weight_file_open(&arena, "tests/data/expected/randn.safetensors", &file, &err),
+                     ST_OK);
+    assert_true(file.tensors.count > 0);
+    for (size_t i = 0; i < file.tensors.count; i++) {
+        const struct stored *draw = &file.tensors.items[i]->matrix; /* SEED/COUNT[/second] */
+        struct noise noise;
+        assert_in_range(draw->cols, 1, COUNT_OF(got));
+        noise_seed(&noise, strtoull(draw->name, NULL, 10));
+        for (int draws = 1 + text_ends_with(draw->name, "/second"); draws; draws--)
+            noise_draw(&noise, got, draw->cols);
+        stored_expand(draw, want);
+        for (int k = 0; k < draw->cols; k++)
+            assert_float_equal(got[k], want[k], 4e-6);
+    }
+    arena_release(&arena);
 }
 
 static void turbo_has_its_published_sigmas(void **state)
@@ -105,6 +134,7 @@ static void a_half_written_checkpoint_is_passed_over(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_noise_is_torchs),
         cmocka_unit_test(turbo_has_its_published_sigmas),
         cmocka_unit_test(guidance_ends_once_the_truncation_is_passed),
         cmocka_unit_test(every_schedule_falls_to_zero),
