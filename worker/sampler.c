@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/size.h"
 #include "worker/arrays.h"
 #include "worker/dit_plans.h"
 #include "worker/noise.h"
@@ -13,6 +14,9 @@
 #include "worker/stage.h"
 
 enum { PEER_POLL_US = 50 };
+
+/* Steps whose modulation is computed at once: Qwen-Image's takes 9 MB for each. */
+enum { TIME_BATCH = 50 };
 
 /* How a step runs: the guided ones one way, the rest another. */
 struct way {
@@ -33,6 +37,7 @@ struct sampler {
     uint64_t work_id;
 
     struct cached *time, *caption[2];
+    int time_batch; /* the one that `time` holds */
     struct way guided, plain;
     struct cached *holder; /* the update plan that has the latest latent; NULL while the host has */
 
@@ -76,7 +81,8 @@ static enum status admit(struct sampler *s, const struct patch_set *patches, str
         TRY(find_way(s, true, &s->guided, err));
     if (s->schedule.guided_steps < s->schedule.steps)
         TRY(find_way(s, false, &s->plain, err));
-    TRY(programs_find(s->call->programs, time_recipe(s->dit, s->schedule.steps), &s->time, err));
+    TRY(programs_find(s->call->programs, time_recipe(s->dit, MIN(s->schedule.steps, TIME_BATCH)),
+                      &s->time, err));
 
     struct cached *plans[] = { s->guided.forward, s->plain.forward, s->guided.update,
                                s->plain.update,   s->time,          s->caption[0],
@@ -86,13 +92,16 @@ static enum status admit(struct sampler *s, const struct patch_set *patches, str
 
 /* ---- Before the first step ---- */
 
-static enum status run_time(struct sampler *s, struct error *err)
+static enum status run_time(struct sampler *s, int batch, struct error *err)
 {
+    int first = batch * TIME_BATCH;
     float *features;
 
     TRY(call_floats(s->call, port_values(s->time, TIME_INPUT), &features, err));
-    for (int step = 0; step < s->schedule.steps; step++)
-        s->dit->time_features(s->dit, s->schedule.sigmas[step], features + step * TIME_FEATURES);
+    for (int row = 0; row < MIN(TIME_BATCH, s->schedule.steps - first); row++)
+        s->dit->time_features(s->dit, s->schedule.sigmas[first + row],
+                              features + row * TIME_FEATURES);
+    s->time_batch = batch;
     TRY(call_write(s->call, s->time, TIME_INPUT, features, err));
     return call_run(s->call, s->time, err);
 }
@@ -264,11 +273,14 @@ static enum status queue_step(struct sampler *s, int step, struct error *err)
     struct update_factors factors = factors_for(s, step);
     uint64_t modulation_bytes = port_values(way->forward, FORWARD_MODULATION) * sizeof(float);
 
+    if (s->time_batch != step / TIME_BATCH)
+        TRY(run_time(s, step / TIME_BATCH, err));
     if (s->holder != way->update)
         TRY(prepare_way(s, way, err));
     TRY(pass_latent(s, way->forward, FORWARD_LATENT, err));
     TRY(call->executor->copy(call->executor, way->forward->program, FORWARD_MODULATION,
-                             s->time->program, TIME_MODULATION, step * modulation_bytes, err));
+                             s->time->program, TIME_MODULATION,
+                             step % TIME_BATCH * modulation_bytes, err));
     TRY(call_run(call, way->forward, err));
 
     for (int i = 0; i < way->shape.prompts; i++)
@@ -354,7 +366,7 @@ static enum status sample(struct sampler *s, const struct patch_set *patches, st
     TRY(call_floats(call, s->values, &s->spare, err));
 
     double start_ms = clock_ms();
-    TRY(run_time(s, err));
+    TRY(run_time(s, 0, err)); /* a GPU works on this while the noise is drawn */
     TRY(make_first_latent(s, err));
     if (*s->work->resume_segment)
         TRY(resume(s, err));

@@ -1,0 +1,290 @@
+"""A worker, driven as anyone's orchestrator would drive it."""
+
+import os
+import secrets
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zmq
+from bulkhead import SharedTensor
+from bulkhead import stage_pb2 as pb
+from reference.metrics import psnr_db
+from safetensors.numpy import load_file
+
+DATA = Path(__file__).resolve().parents[1] / "data"
+MODEL = DATA / "models" / "z-image"
+PATIENCE_MS = 120_000
+
+
+def path_of(segment):
+    return Path("/dev/shm" + segment)
+
+
+def values_of(tensor):
+    return SharedTensor(tensor).numpy().copy()
+
+
+class Peer:
+    """One worker process, and a bare DEALER connected to it."""
+
+    def __init__(self, build, folder, stage, model, device, prefix):
+        self.prefix = prefix
+        self.endpoint = f"ipc://{folder}/{secrets.token_hex(4)}"
+        self.command = [build / "bin" / "bulkhead-worker", "--stage", stage, "--model", model]
+        self.command += ["--device", device, "--precision", "f32", "--bind", self.endpoint]
+        self.process = subprocess.Popen(self.command)
+        self.connect()
+
+    def connect(self):
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.linger, self.socket.reconnect_ivl, self.socket.rcvtimeo = 0, 5, PATIENCE_MS
+        self.socket.connect(self.endpoint)
+
+    def fresh(self):
+        return f"/{self.prefix}-{secrets.token_hex(6)}"
+
+    def send(self, job=1, **body):
+        self.socket.send(pb.StageRequest(version=1, job=job, attempt=1, **body).SerializeToString())
+
+    def start(self, job=1, **work):
+        output = self.fresh()
+        self.send(job, call=pb.Call(output_segment=output, **work))
+        return output
+
+    def receive(self):
+        return pb.StageReply.FromString(self.socket.recv())
+
+    def reach(self, step):
+        while (reply := self.receive()).progress.step < step:
+            assert reply.HasField("progress")
+        return reply.progress
+
+    def ending(self):
+        while (reply := self.receive()).HasField("progress"):
+            pass
+        return reply
+
+    def call(self, **work):
+        output = self.start(**work)
+        reply = self.ending()
+        assert path_of(output).exists() == (reply.HasField("done") and not work.get("rehearse"))
+        return reply
+
+    def result(self, **work):
+        reply = self.call(**work)
+        assert reply.HasField("done"), reply
+        return values_of(reply.done.outputs[0])
+
+
+@pytest.fixture
+def start(build, tmp_path_factory):
+    prefix, folder, peers = f"stage-test-{secrets.token_hex(6)}", tmp_path_factory.mktemp("w"), []
+
+    def start_one(stage, model=MODEL, device="cpu"):
+        peers.append(Peer(build, folder, stage, model, device, prefix))
+        return peers[-1]
+
+    yield start_one
+    for peer in peers:
+        peer.process.kill()
+        peer.process.wait()
+        peer.socket.close()
+    for segment in Path("/dev/shm").glob(f"{prefix}-*"):
+        segment.unlink()
+
+
+@pytest.fixture(scope="module")
+def denoise():
+    width = load_file(DATA / "expected" / "z-image-plain.safetensors")["prompt"].shape[1]
+    random = np.random.default_rng(0)
+    prompt, negative = (
+        SharedTensor.from_array(random.standard_normal((tokens, width), np.float32))
+        for tokens in (40, 9)
+    )
+
+    def make(steps=4, seed=3, guidance=0, truncation=None, **more):
+        sampling = pb.Sampling(width=48, height=32, steps=steps, seed=seed, guidance=guidance)
+        if truncation is not None:
+            sampling.cfg_truncation = truncation
+        more = {"prompt": prompt.message, "negative": negative.message} | more
+        return pb.Denoise(sampling=sampling, **more)
+
+    return make
+
+
+def test_a_worker_describes_itself_and_is_confined(start):
+    dit = start("dit")
+    dit.send(job=77, describe=pb.Describe())
+    reply = dit.receive()
+    facts = reply.description
+    assert (reply.version, reply.job, reply.attempt) == (1, 77, 1)
+    assert (facts.family, facts.size_multiple, facts.pid) == ("z-image", 16, dit.process.pid)
+    for thread in Path(f"/proc/{facts.pid}/task").iterdir():
+        status = (thread / "status").read_text()
+        assert "NoNewPrivs:\t1" in status and "Seccomp:\t2" in status
+    assert os.stat(dit.endpoint.removeprefix("ipc://")).st_mode & 0o077 == 0
+
+    second = subprocess.run(dit.command, capture_output=True, text=True, check=False)
+    assert second.returncode == 2 and "already listens" in second.stderr
+
+
+def test_malformed_requests_are_answered_and_harm_nothing(start):
+    text = start("text")
+    for frames, cause in [
+        ([b"\xff\xff\xff"], "not a well-formed"),
+        ([b""], "version 0"),
+        ([b"", b"\x08\x01"], "2 frames"),
+        ([pb.StageRequest(version=1).SerializeToString()], "no body"),
+    ]:
+        text.socket.send_multipart(frames)
+        assert cause in text.receive().invalid.message
+    assert "offset 1" in text.call(encode_text=pb.EncodeText(prompt=b"a\xff")).invalid.message
+    assert "NUL" in text.call(encode_text=pb.EncodeText(prompt=b"a\0b")).invalid.message
+    assert "only encode_text" in text.call(decode=pb.Decode()).invalid.message
+    text.send(call=pb.Call(output_segment="/../x", encode_text=pb.EncodeText()))
+    assert "no segment name" in text.ending().invalid.message
+
+    expected = load_file(DATA / "expected" / "z-image-plain.safetensors")["prompt"]
+    got = text.result(encode_text=pb.EncodeText(prompt=b"a pear"))
+    np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_announcements_that_lie_are_invalid(start, denoise):
+    dit = start("dit")
+    for change, cause in [
+        (lambda work: work.prompt.shape.append(1), "2 dimensions"),
+        (lambda work: work.prompt.shape.__setitem__(1, 7), "width 7"),
+        (lambda work: work.prompt.shape.__setitem__(0, 41), "passes the end"),
+        (lambda work: setattr(work.prompt, "segment", dit.fresh()), "No such file"),
+        (lambda work: setattr(work.sampling, "width", 1000), "nearest is 1008x32"),
+        (lambda work: setattr(work.sampling, "guidance", float("nan")), "not a finite"),
+        (lambda work: work.mask.CopyFrom(work.prompt), "initial latent is missing"),
+    ]:
+        work = denoise()
+        change(work)
+        assert cause in dit.call(denoise=work).invalid.message
+    assert dit.call(denoise=denoise(), rehearse=True).HasField("done")
+
+
+def test_a_taken_output_name_is_left_alone(start):
+    text = start("text")
+    taken = text.fresh()
+    path_of(taken).write_bytes(b"mine")
+    text.send(call=pb.Call(output_segment=taken, encode_text=pb.EncodeText(prompt=b"a")))
+    assert "exists" in text.ending().invalid.message
+    assert path_of(taken).read_bytes() == b"mine"
+
+
+def test_a_missing_card_declines_and_says_why(start):
+    text = start("text", device="cuda:63")
+    declined = text.call(encode_text=pb.EncodeText(prompt=b"a")).declined
+    assert declined.reason == pb.DECLINE_REASON_NO_DRIVER and declined.message
+    text.send(describe=pb.Describe())
+    assert text.receive().description.unavailable == declined
+
+
+def test_a_call_is_busy_until_cancelled_and_leaves_no_output(start, denoise):
+    dit = start("dit")
+    output = dit.start(denoise=denoise(steps=1000, guidance=2))
+    dit.reach(1)
+    dit.process.send_signal(signal.SIGSTOP)
+    dit.send(job=2, cancel=pb.Cancel())  # of some other call
+    dit.start(job=2, denoise=denoise())
+    dit.send(cancel=pb.Cancel())
+    dit.process.send_signal(signal.SIGCONT)
+    busy, ending = dit.ending(), dit.ending()
+    assert (busy.job, busy.declined.reason) == (2, pb.DECLINE_REASON_BUSY)
+    assert (ending.job, ending.WhichOneof("body")) == (1, "cancelled")
+    assert not path_of(output).exists()
+
+
+def test_a_requester_that_leaves_ends_its_call(start, denoise):
+    dit = start("dit")
+    output = dit.start(denoise=denoise(steps=1000, guidance=2))
+    dit.reach(1)
+    dit.socket.close()
+    dit.connect()
+    while dit.call(denoise=denoise()).HasField("declined"):
+        pass
+    assert not path_of(output).exists()
+
+
+def test_another_worker_resumes_with_the_same_bytes(start, denoise):
+    first, second = start("dit"), start("dit")
+    settings = {"steps": 120, "guidance": 2, "truncation": 0.4}
+    checkpoints = first.fresh()
+    first.start(denoise=denoise(**settings, checkpoint_segment=checkpoints))
+    first.reach(5)
+    first.process.kill()
+    first.process.wait()
+
+    done = second.call(denoise=denoise(**settings, resume_segment=checkpoints)).done
+    assert done.first_step >= 5
+    assert np.array_equal(values_of(done.outputs[0]), second.result(denoise=denoise(**settings)))
+
+    other = denoise(**settings, seed=4, resume_segment=checkpoints)
+    assert "other settings" in second.call(denoise=other).invalid.message
+    assert second.call(denoise=denoise(resume_segment=second.fresh())).done.outputs
+
+
+def test_the_last_checkpoint_and_estimate_are_the_result(start, denoise):
+    dit = start("dit")
+    dit.start(denoise=denoise(checkpoint_segment=dit.fresh(), estimates=True))
+    last = dit.reach(4)
+    latent = values_of(dit.ending().done.outputs[0])
+    assert np.array_equal(values_of(last.checkpoint), latent)
+    assert np.array_equal(values_of(last.estimate), latent)
+
+
+@pytest.mark.parametrize("truncation", [None, 0.3])
+def test_two_halves_give_the_whole(start, denoise, truncation):
+    workers = start("dit"), start("dit")
+    names = [worker.fresh() for worker in workers]
+    settings = {"steps": 6, "guidance": 3, "truncation": truncation}
+    for i, worker in enumerate(workers):
+        half = pb.GuidanceHalf(negative=bool(i), own_segment=names[i], peer_segment=names[1 - i])
+        worker.start(denoise=denoise(**settings, half=half))
+    halves = [values_of(worker.ending().done.outputs[0]) for worker in workers]
+    whole = workers[0].result(denoise=denoise(**settings))
+    assert np.array_equal(halves[0], whole) and np.array_equal(halves[1], whole)
+
+
+def decode_whole_and_in_pieces(vae, latent):
+    work = pb.Decode(latent=latent.message)
+    whole = vae.result(decode=work)
+    need = vae.call(decode=work, grant_bytes=1, only_at_full_speed=True).declined.need_bytes
+    least = vae.call(decode=work, grant_bytes=1).declined
+    assert least.reason == pb.DECLINE_REASON_NO_MEMORY and 1 < least.need_bytes < need
+    assert vae.call(decode=work, grant_bytes=need).done.pieces == 0
+    done = vae.call(decode=work, grant_bytes=(need + least.need_bytes) // 2).done
+    assert done.pieces > 1
+    return whole, values_of(done.outputs[0]), done.warnings
+
+
+@pytest.mark.parametrize(
+    ("model", "cells"),
+    [("qwen-image/vae", (75, 62)), ("primal-vae.safetensors", (24, 1208))],
+)
+def test_a_local_decoder_gives_the_same_bytes_in_pieces(start, model, cells):
+    vae = start("vae", DATA / "models" / model)
+    vae.send(describe=pb.Describe())
+    shape = (vae.receive().description.latent_channels, *cells)
+    latent = SharedTensor.from_array(np.random.default_rng(1).standard_normal(shape, np.float32))
+    whole, pieces, warnings = decode_whole_and_in_pieces(vae, latent)
+    assert np.array_equal(whole, pieces) and not warnings
+
+
+def test_a_decoder_with_group_norms_is_tiled_without_seams_and_says_so(start):
+    vae = start("vae", "demo")
+    y, x = np.mgrid[:360, :640]
+    scene = np.where(((x // 56 + y // 56) % 2)[..., None], (220, 30, 30), (30, 60, 220))
+    image = SharedTensor.from_array(scene.astype(np.uint8))
+    latent = SharedTensor.from_array(vae.result(encode_image=pb.EncodeImage(image=image.message)))
+    whole, tiled, warnings = decode_whole_and_in_pieces(vae, latent)
+    assert "blended tiles" in warnings[0]
+    assert psnr_db(tiled, whole) > 40
+    difference = tiled.astype(float) - whole
+    assert np.abs(np.diff(difference.mean(axis=(0, 2)))).max() < 1
