@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from reading import Reader
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -23,3 +25,8 @@ def shared():
     if not (folder / "models").is_dir():
         pytest.skip("../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def reader(build):
+    return Reader(build)

@@ -26,5 +26,5 @@ enum status bpe_load(struct bpe *bpe, struct pool *pool, const struct bpe_source
                      const json_t *model, struct error *err);
 
 /* Write the ids of a word of valid UTF-8, at most one for each of its bytes. */
-enum status bpe_encode(const struct bpe *bpe, struct span word, int32_t *ids, size_t *count,
+enum status bpe_encode(const struct bpe *bpe, struct span text, int32_t *ids, size_t *count,
                        struct error *err);

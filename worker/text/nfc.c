@@ -31,6 +31,17 @@ static void order_marks(int32_t *points, size_t count, uint64_t *keys)
     }
 }
 
+/* utf8proc 2.8 loses this vowel after a Hangul syllable. It joins nothing, so it is hidden while
+ * composing, as a NUL, which no text has. */
+static void swap_with_nul(int32_t *points, size_t count)
+{
+    const int32_t o_yae = 0x11a7;
+
+    for (size_t i = 0; i < count; i++)
+        if (points[i] == 0 || points[i] == o_yae)
+            points[i] ^= o_yae;
+}
+
 char *nfc_normalize(struct span text, size_t *size)
 {
     const utf8proc_option_t options = UTF8PROC_STABLE | UTF8PROC_COMPOSE;
@@ -52,6 +63,9 @@ char *nfc_normalize(struct span text, size_t *size)
     }
     order_marks(points, count, keys);
     free(keys);
-    *size = utf8proc_reencode(points, count, options);
+    swap_with_nul(points, count);
+    count = utf8proc_normalize_utf32(points, count, options);
+    swap_with_nul(points, count);
+    *size = utf8proc_reencode(points, count, 0);
     return (char *)points;
 }

@@ -77,24 +77,27 @@ static void find_layout(const struct weight_file *file, struct layout *layout)
         layout->parts += layout->present[kind] = parts_find(file, kind, layout->prefix[kind]);
 }
 
-/* The kind with the longest prefix that fits; COMPONENT_KINDS if none does. */
-static enum component_kind find_owner(const struct layout *layout, const char *name)
+/* How well a name suits a kind: the longest prefix wins, then a name of that kind's own, and
+ * then the DiT. 0 if the prefix does not fit. */
+static size_t claim(const struct layout *layout, enum component_kind kind, const char *name)
 {
-    enum component_kind owner = COMPONENT_KINDS;
+    size_t length = strlen(layout->prefix[kind]);
 
-    for (int kind = 0; kind < COMPONENT_KINDS; kind++) {
-        if (!layout->present[kind] || !text_starts_with(name, layout->prefix[kind]))
-            continue;
+    if (!layout->present[kind] || !text_starts_with(name, layout->prefix[kind]))
+        return 0;
+    return 4 * length + (kind == COMPONENT_DIT                           ? 2
+                         : name_matches(name + length, unprefixed[kind]) ? 3
+                                                                         : 1);
+}
 
-        size_t length = strlen(layout->prefix[kind]);
-        if (owner == COMPONENT_KINDS || length > strlen(layout->prefix[owner]))
-            owner = kind;
-        else if (length == strlen(layout->prefix[owner]) &&
-                 (name_matches(name + length, unprefixed[kind]) ||
-                  (kind == COMPONENT_DIT && !name_matches(name + length, unprefixed[owner]))))
-            owner = kind;
-    }
-    return owner;
+static bool owns(const struct layout *layout, enum component_kind kind, const char *name)
+{
+    size_t own = claim(layout, kind, name);
+
+    for (int other = 0; other < COMPONENT_KINDS; other++)
+        if (claim(layout, other, name) > own)
+            return false;
+    return own > 0;
 }
 
 enum status parts_select(struct component *component, const struct weight_file *file,
@@ -113,7 +116,7 @@ enum status parts_select(struct component *component, const struct weight_file *
         snprintf(dotted, sizeof dotted, ".%s", name);
         if (name_matches(dotted, never_read))
             continue;
-        if (layout.parts > 1 && find_owner(&layout, name) != component->kind)
+        if (layout.parts > 1 && !owns(&layout, component->kind, name))
             continue;
         name += text_starts_with(name, prefix) ? strlen(prefix) : 0;
         TRY(tensors_add(component->arena, &component->tensors, name, tensor, err));

@@ -1,0 +1,33 @@
+# libFuzzer targets, one for each NAME_fuzz.c, built by clang with sanitizers in a folder of their
+# own. `make fuzz` runs each for FUZZ_SECONDS from generated seeds and keeps what it learns;
+# `make fuzz-gguf` runs one. A finding is saved under $(BUILD)/fuzz.
+FUZZERS := $(patsubst tests/fuzz/%_fuzz.c,%,$(wildcard tests/fuzz/*_fuzz.c))
+FUZZ := $(BUILD)/fuzz
+FUZZ_SECONDS ?= 60
+FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS)
+FUZZ_SANITIZE := -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
+TEST_PACKAGES += clang libclang-rt-dev
+CHECKS += check-fuzz
+
+.PHONY: fuzz check-fuzz fuzz-programs fuzz-seeds
+fuzz: $(FUZZERS:%=fuzz-%)
+
+check-fuzz: FUZZ_FLAGS = -max_total_time=2 -seed=1
+check-fuzz: fuzz
+
+fuzz-%: fuzz-programs fuzz-seeds
+	@mkdir -p $(FUZZ)/corpus/$*
+	@$(FUZZ)/bin/$*_fuzz $(FUZZ_FLAGS) -timeout=60 -artifact_prefix=$(FUZZ)/$*- \
+	    $(FUZZ)/corpus/$* $(FUZZ)/seeds/$* >$(FUZZ)/$*.log 2>&1 || { tail -60 $(FUZZ)/$*.log; false; }
+	@echo "  FUZZ  $*: $$(tail -1 $(FUZZ)/$*.log)"
+
+fuzz-seeds: venv
+	@PYTHONPATH=tests/system $(PYTHON) -B tests/fuzz/seeds.py $(FUZZ)/seeds
+
+fuzz-programs:
+	@$(MAKE) --no-print-directory BUILD=$(FUZZ) CC=clang OPTIMIZE='-O1 -gline-tables-only' \
+	    SANITIZE='$(FUZZ_SANITIZE)' $(FUZZERS:%=$(FUZZ)/bin/%_fuzz)
+
+$(BUILD)/ar/readers.a: $(call objects,worker/weights worker/text) $(BUILD)/obj/tests/fuzz/harness.o
+$(BUILD)/bin/%_fuzz: $(BUILD)/obj/tests/fuzz/%_fuzz.o $(BUILD)/ar/readers.a $(COMMON)
+	$(link) -fsanitize=fuzzer -lpcre2-8 $(COMMON_LIBS)

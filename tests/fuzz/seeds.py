@@ -1,0 +1,136 @@
+"""Writes the fuzzers' first inputs: small, valid, and between them reaching every reader."""
+
+import json
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from containers import (
+    CMF_CODECS,
+    E4M3,
+    K_QUANT_SCALES_AT,
+    LEGACY_QUANTS,
+    pack_cmf,
+    pack_gguf,
+    text_tensor,
+    write_cmf,
+    write_gguf,
+    write_safetensors,
+)
+from dialects import DATA, prefixed, random_like
+
+NEXT_DIT = {
+    "cap_embedder.1.weight": (2, 2),
+    "x_embedder.weight": (12, 4),
+    "layers.0.attention.qkv.weight": (36, 12),
+    "layers.0.attention.q_norm.weight": (12,),
+    "layers.0.feed_forward.w1.weight": (2, 12),
+}
+ENCODER = {
+    "token_embd.weight": (2, 2),
+    "output_norm.weight": (2,),
+    "blk.0.attn_q.weight": (4, 2),
+    "blk.0.attn_k.weight": (2, 2),
+    "blk.0.ffn_up.weight": (2, 2),
+    "blk.0.ffn_norm.weight": (2,),
+}
+LDM_VAE = {
+    "decoder.conv_in.weight": (2, 1, 1, 1),
+    "decoder.conv_out.weight": (3, 2, 1, 1),
+    "decoder.up.0.block.0.conv1.weight": (2, 2, 1, 1),
+}
+WAN_VAE = {
+    "decoder.conv1.weight": (1, 16, 1, 1, 1),
+    "decoder.head.0.gamma": (1,),
+    "decoder.upsamples.0.residual.2.weight": (2, 2),
+    "decoder.upsamples.1.resample.1.weight": (1, 2),
+    "decoder.upsamples.1.time_conv.weight": (1, 2),
+    "decoder.upsamples.2.residual.2.weight": (1, 1),
+}
+
+
+def filled(shapes, dtype="f2"):
+    return {name: random_like(name, shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def safetensors_seeds(scratch):
+    scaled = filled(NEXT_DIT, E4M3) | {
+        "x_embedder.scale_weight": np.ones(12, "f4"),
+        "layers.0.attention.qkv.weight_scale": np.ones((), "f8"),
+        "layers.0.attention.qkv.comfy_quant": text_tensor({"format": "float8_e4m3fn"}),
+    }
+    checkpoint = prefixed("model.diffusion_model.", scaled) | prefixed("vae.", filled(LDM_VAE))
+    metadata = {"_quantization_metadata": json.dumps({"layers": {"a": "float8_e5m2"}})}
+    for tensors in (checkpoint, filled(WAN_VAE), filled(NEXT_DIT | {"x_pad_token": (12,)})):
+        data = write_safetensors(scratch, tensors, metadata).read_bytes()
+        end = 8 + struct.unpack_from("<Q", data)[0]
+        yield data[8:end] + b"\0" + data[end:]
+
+
+def gguf_seeds(scratch):
+    codecs = (*LEGACY_QUANTS, *K_QUANT_SCALES_AT)
+    packed = {codec: pack_gguf(random_like(codec, (1, 256)), codec) for codec in codecs}
+    metadata = {"gemma2.attention.head_count": 2, "gemma2.rope.freq_base": 1e4}
+    metadata |= {"tokens": list("abcdefgh"), "comfy.gguf.orig_shape.Q8_0": [2, 128]}
+    for tensors in (packed, filled(ENCODER), filled(NEXT_DIT)):
+        yield write_gguf(scratch, tensors, "gemma2", metadata).read_bytes()
+
+
+def cmf_seeds(scratch):
+    packed = {codec: pack_cmf(random_like(codec, (2, 96)), codec) for codec in CMF_CODECS}
+    encoder = {"model_type": "qwen3", "num_hidden_layers": 1, "final_norm": False}
+    packed |= {"te.embed_tokens.weight": packed["q8_row"], "te.config_json": text_tensor(encoder)}
+    bundle = filled(LDM_VAE | NEXT_DIT) | {"image.config_json": text_tensor({"norm_eps": 0.1})}
+    for tensors in (packed, bundle):
+        data = write_cmf(scratch, tensors, "z_image", b"{}").read_bytes()
+        yield data[:0x70] + bytes(16) + data[0x80:]
+
+
+def adapter_seeds(scratch):
+    lora = {"lora_A.weight": (1, 72), "lora_B.weight": (24, 1)}
+    lokr = {"lokr_w1": (4, 8), "lokr_w2_a": (30, 1), "lokr_w2_b": (1, 9), "alpha": (1,)}
+    peft = {"transformer.lora_alpha": 2, "transformer.alpha_pattern": {"to_[kv]": 3}}
+    for stem, shapes in (
+        ("transformer.layers.0.attn.to_k.", lora),
+        ("lycoris_layers_1_attention_qkv.", lokr),
+    ):
+        metadata = {"lora_adapter_metadata": json.dumps(peft)}
+        yield write_safetensors(scratch, prefixed(stem, filled(shapes)), metadata).read_bytes()
+
+
+def tokenizer_seeds(scratch):
+    prompt = "ab abab <s> e\u0301\u0323 灯\n".encode()
+    for family, merges in (("z-image", [["a", "b"], ["ab", "ab"]]), ("lumina2", ["a b", "ab ab"])):
+        path = DATA / "models" / family / "tokenizer" / "tokenizer.json"
+        description = json.loads(path.read_text())
+        tokens = ["a", "b", "ab", "abab", "Ġ", "▁", "🏮", "<unk>", "<0x0A>"]
+        description["model"] |= {"vocab": {t: i for i, t in enumerate(tokens)}, "merges": merges}
+        description["added_tokens"] = [{"id": 9, "content": "<s>", "normalized": True}]
+        yield prompt + b"\0" + json.dumps(description).encode()
+
+
+def wire_seeds(scratch):
+    def field(number, body):
+        return bytes([number << 3 | 2, len(body)]) + body
+
+    sampling = b"\x08\x40\x10\x40\x18\x04\x20\x05\x29" + struct.pack("<d", 4.0)
+    tensor = field(1, b"/segment") + field(4, b"\x08\x40")
+    job = field(2, b"a pear") + field(4, sampling) + field(5, field(1, b"ink"))
+    yield b"\x08\x01\x10\x07" + field(3, job)
+    for work in (field(6, field(1, b"a pear")), field(7, field(1, sampling) + field(2, tensor))):
+        yield b"\x08\x01\x10\x07" + field(5, field(1, b"/output") + work)
+
+
+def main(root):
+    makers = safetensors_seeds, gguf_seeds, cmf_seeds, adapter_seeds, tokenizer_seeds, wire_seeds
+    for maker in makers:
+        folder = root / maker.__name__.removesuffix("_seeds")
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(maker(root / "scratch")):
+            (folder / str(number)).write_bytes(seed)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,187 @@
+"""Small models in memory, and their tensors under the names that other programs use."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from containers import dequantised, read_safetensors, write_safetensors
+
+DATA = Path(__file__).resolve().parents[1] / "data"
+FAMILIES = ("z-image", "lumina2", "qwen-image")
+FOLDERS = {"text_encoder": "text_encoder", "dit": "transformer", "vae": "vae"}
+
+
+def read_part(folder):
+    tensors = dequantised(read_safetensors(*sorted(folder.glob("*.safetensors"))))
+    return tensors, json.loads((folder / "config.json").read_text())
+
+
+@dataclass
+class Model:
+    family: str
+    tensors: dict
+    configs: dict
+
+    @property
+    def source(self):
+        return DATA / "models" / self.family
+
+    def save(self, folder, **changed):
+        """As a diffusers folder of f32, with other tensors for the parts that are named."""
+        shutil.copytree(self.source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        for part, tensors in (self.tensors | changed).items():
+            inner = folder / FOLDERS[part]
+            (inner / "config.json").write_text(json.dumps(self.configs[part]))
+            stem = "model" if part == "text_encoder" else "diffusion_pytorch_model"
+            write_safetensors(inner / f"{stem}.safetensors", dequantised(tensors))
+        return folder
+
+
+def random_like(name, shape):
+    values = np.random.default_rng(list(name.encode())).standard_normal(shape, "f4")
+    if len(shape) > 1:
+        return values / np.float32(np.sqrt(values[0].size))
+    return values / 10 + ("norm" in name and name.endswith("weight"))
+
+
+def resize_heads(tensors, config, size):
+    old = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    for name, tensor in tensors.items():
+        if re.search(r"self_attn\.[qkvo]_proj", name):
+            shape = list(tensor.shape)
+            shape["o_proj" in name] *= size // old
+            tensors[name] = random_like(name, shape)
+    config["head_dim"] = size
+
+
+def load_model(family):
+    """The family's small model, with the published value of every setting that tensors hide."""
+    parts = {part: read_part(DATA / "models" / family / name) for part, name in FOLDERS.items()}
+    tensors, configs = ({part: pair[i] for part, pair in parts.items()} for i in (0, 1))
+    text = configs["text_encoder"]
+    if family == "qwen-image":
+        resize_heads(tensors["text_encoder"], text["text_config"], 128)
+        configs["dit"]["axes_dims_rope"] = [4, 14, 14]
+        return Model(family, tensors, configs)
+    if family == "lumina2":
+        resize_heads(tensors["text_encoder"], text, 256)
+        text |= {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0}
+    tensors["vae"], configs["vae"] = read_part(DATA / "models" / "z-image" / "vae")
+    for name, tensor in tensors["vae"].items():
+        latent_axis = {"decoder.conv_in": 1, "encoder.conv_out": 0}.get(name.rpartition(".")[0])
+        shape = [n * (1 + (n > 3 and i != latent_axis)) for i, n in enumerate(tensor.shape)]
+        tensors["vae"][name] = random_like(name, shape)
+    configs["vae"] |= {"block_out_channels": [32, 32, 64, 64], "norm_num_groups": 32}
+    return Model(family, tensors, configs)
+
+
+def renamed(tensors, rules):
+    def rename(name):
+        for pattern, replacement in rules.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    return {rename(name): tensor for name, tensor in tensors.items()}
+
+
+def prefixed(prefix, tensors):
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def bare(tensors):
+    """A text encoder's own tensors, without "model."."""
+    kept = {n: t for n, t in tensors.items() if not n.startswith(("visual.", "lm_head."))}
+    return renamed(kept, {r"^model\.": ""})
+
+
+NEXT_DIT = {
+    r"\.attn\.": ".attention.",
+    r"\.to_out\.0\.": ".out.",
+    r"\.norm_([qk])\.": r".\1_norm.",
+    r"^all_(\w+)\.2-1\.": r"\1.",
+    r"\.norm1\.linear\.": ".adaLN_modulation.1.",
+    r"\.norm([12])(\.norm)?\.": r".attention_norm\1.",
+    r"feed_forward\.linear_": "feed_forward.w",
+    r"^norm_out\.linear_1": "final_layer.adaLN_modulation.1",
+    r"^norm_out\.linear_2": "final_layer.linear",
+    r"^time_caption_embed\.caption_": "cap_",
+    r"^time_caption_embed.*linear_1": "t_embedder.mlp.0",
+    r"^time_caption_embed.*linear_2": "t_embedder.mlp.2",
+}
+
+
+def original_dit(family, tensors):
+    """As the makers' code and ComfyUI save it, with q, k and v fused."""
+    if family == "qwen-image":
+        return dict(tensors)
+    result = renamed(tensors, NEXT_DIT)
+    for name in [name for name in result if name.endswith(".to_q.weight")]:
+        thirds = [result.pop(name.replace("to_q", f"to_{letter}")) for letter in "qkv"]
+        result[name.replace("to_q", "qkv")] = np.concatenate(thirds)
+    return result
+
+
+def ldm_vae(tensors):
+    rules = {
+        r"up_blocks\.(\d)": lambda match: f"up.{3 - int(match[1])}",
+        r"mid_block\.resnets\.(\d)": lambda match: f"mid.block_{int(match[1]) + 1}",
+        r"mid_block\.attentions\.0\.to_out\.0": "mid.attn_1.proj_out",
+        r"mid_block\.attentions\.0\.(to|group)_": "mid.attn_1.",
+        "down_blocks": "down",
+        "resnets": "block",
+        r"samplers\.0": "sample",
+        "conv_shortcut": "nin_shortcut",
+        "conv_norm_out": "norm_out",
+        "^quant_conv": "encoder.quant_conv",
+        "^post_quant_conv": "decoder.post_quant_conv",
+    }
+    return {
+        name: tensor[..., None, None] if tensor.ndim == 2 else tensor
+        for name, tensor in renamed(tensors, rules).items()
+    }
+
+
+def wan_vae(tensors):
+    size = 1 + len({name.split(".")[4] for name in tensors if "up_blocks.0.resnets" in name})
+    steps = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    rules = {
+        r"\.((?:norm|conv)[12])\.": lambda match: f".residual.{steps[match[1]]}.",
+        r"up_blocks\.(\d)\.resnets\.(\d)": lambda m: f"upsamples.{int(m[1]) * size + int(m[2])}",
+        r"up_blocks\.(\d)\.upsamplers\.0": lambda m: f"upsamples.{int(m[1]) * size + size - 1}",
+        r"mid_block\.resnets\.(\d)": lambda match: f"middle.{2 * int(match[1])}",
+        r"mid_block\.attentions\.0": "middle.1",
+        "down_blocks": "downsamples",
+        "conv_shortcut": "shortcut",
+        "conv_in|^quant_conv": "conv1",
+        "^post_quant_conv": "conv2",
+        "norm_out": "head.0",
+        "conv_out": "head.2",
+    }
+    return renamed(tensors, rules)
+
+
+def original_vae(family, tensors):
+    return (wan_vae if family == "qwen-image" else ldm_vae)(tensors)
+
+
+LLAMA_ARCHITECTURES = {
+    "z-image": gguf.MODEL_ARCH.QWEN3,
+    "lumina2": gguf.MODEL_ARCH.GEMMA2,
+    "qwen-image": gguf.MODEL_ARCH.QWEN2VL,
+}
+
+
+def llama_cpp_names(family, tensors):
+    """By the gguf package's own table. Its converter adds one to Gemma's norms."""
+    table = gguf.get_tensor_name_map(LLAMA_ARCHITECTURES[family], 8)
+    return {
+        table.get_name("model." + name, (".weight", ".bias")): (
+            tensor + 1 if family == "lumina2" and name.endswith("norm.weight") else tensor
+        )
+        for name, tensor in bare(tensors).items()
+    }

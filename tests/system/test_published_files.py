@@ -1,0 +1,115 @@
+"""Real files' tensor names and shapes, in full-size files whose values are holes."""
+
+import json
+import re
+
+import pytest
+
+from containers import write_hollow_safetensors
+
+Z_IMAGE_DEPTHS = {"layers": 30, "noise_refiner": 2, "context_refiner": 2}
+
+
+def listed(shared, name, depths=None):
+    """{name: (type, shape)}, with block 0 of each stack repeated to the stack's depth."""
+    entries = {}
+    for row in (shared / "models" / "keys" / f"{name}.tsv").read_text().splitlines()[1:]:
+        key, shape, kind = row.split("\t")
+        entry = kind.replace("?", "BF16"), None if shape == "?" else json.loads(shape)
+        entries[key] = entry
+        for stack, depth in (depths or {}).items():
+            pattern = rf"(?<![a-z_]){stack}\.0\."
+            entries |= {re.sub(pattern, f"{stack}.{i}.", key): entry for i in range(depth)}
+    return entries
+
+
+@pytest.fixture
+def hollow(tmp_path):
+    def write(entries):
+        write_hollow_safetensors(tmp_path / "file.safetensors", entries)
+        return tmp_path / "file.safetensors"
+
+    yield write
+    (tmp_path / "file.safetensors").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "depths", "part", "published"),
+    [
+        ("z-image.single-file.block0", Z_IMAGE_DEPTHS, "dit", "Z-Image-Turbo/transformer"),
+        ("z-image.comfy-fp8-scaled.block0", Z_IMAGE_DEPTHS, "dit", "Z-Image-Turbo/transformer"),
+        ("lumina-image-2.0.diffusers.full", {}, "dit", "Neta-Lumina/transformer"),
+        ("flux1-vae.all-in-one-checkpoint.full", {}, "vae", "Z-Image-Turbo/vae"),
+        ("flux2-vae.full", {}, "vae", "FLUX.2/vae"),
+        (
+            "qwen2.5-vl-7b.comfy-fp8-scaled.block0",
+            {"layers": 28},
+            "text_encoder",
+            "Qwen-Image/text_encoder",
+        ),
+    ],
+)
+def test_a_single_file_yields_the_published_config(
+    reader, shared, hollow, keys, depths, part, published
+):
+    entries = listed(shared, keys, depths)
+    for name in [name for name in entries if name.endswith(".scale_weight")]:
+        weight = name.replace("scale_weight", "weight")
+        entries[weight] = "F8_E4M3", entries[weight][1]
+    inferred = reader.describe(part, **{part: hollow(entries)})["config"]
+    config = json.loads((shared / "models" / published / "config.json").read_text())
+    shared_keys = inferred.keys() & config.keys() - {"multiple_of"}  # any that gives the width
+    assert len(shared_keys) >= 10
+    assert {key: inferred[key] for key in shared_keys} == {key: config[key] for key in shared_keys}
+
+
+def test_qwen_image_is_read_unless_it_is_rotated_int8(reader, shared, hollow):
+    entries = listed(shared, "qwen-image-edit-2511.comfy-int8-convrot.block0")
+    assert "comfy_quant" in reader.refusal("dit", dit=hollow(entries))
+    entries = listed(
+        shared, "qwen-image-edit-2511.comfy-int8-convrot.block0", {"transformer_blocks": 60}
+    )
+    plain = {
+        name: ("BF16", shape)
+        for name, (_, shape) in entries.items()
+        if not name.endswith(("comfy_quant", "weight_scale"))
+    }
+    report = reader.describe("dit", dit=hollow(plain))
+    assert report["bytes"] == {"bf16": 40_860_802_176}
+    assert report["config"] == reader.describe("dit", model="random:qwen-image")["config"]
+
+
+def log_excerpt_shape(key):
+    """Logs give names alone."""
+    width = 3840 if "layers" in key else 3072 if "blocks" in key else 2304
+    rows = 9216 if re.search("linear_[13]", key) else 768 if re.search(r"r\.0.*to_[kv]", key) else 0
+    if key.endswith("alpha"):
+        return []
+    if re.search("lora_A|down", key):
+        return [4, 9216 if "linear_2" in key else width]
+    return [rows or width, 4]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "z-image.ai-toolkit.blocks0-29",
+        "z-image.lycoris-lokr.block0",
+        "z-image.musubi.log-excerpt",
+        "lumina2.diffusers.log-excerpt",
+        "qwen-image.lycoris-lokr.block0",
+        "qwen-image.simpletuner.log-excerpt",
+    ],
+)
+def test_a_published_adapter_fits_the_full_size_model(reader, shared, hollow, keys):
+    entries = {
+        key: (kind, log_excerpt_shape(key) if shape is None else shape)
+        for key, (kind, shape) in listed(shared, f"lora.{keys}").items()
+    }
+    family = keys.partition(".")[0]
+    assert reader.describe("dit", model=f"random:{family}", lora=hollow(entries))
+
+
+def test_a_published_loha_with_dora_is_refused_by_both_names(reader, shared, hollow):
+    path = hollow(listed(shared, "lora.qwen-image.loha-dora.block0"))
+    assert "uses LoHa, DoRA" in reader.refusal("dit", model="random:qwen-image", lora=path)

@@ -1,0 +1,5 @@
+TEST_PROGRAMS += $(BUILD)/tests/read-weights
+
+.SECONDEXPANSION:
+$(BUILD)/tests/read-weights: $(BUILD)/obj/tests/tools/read_weights.o $$(WORKER) $(COMMON)
+	$(link) $(WORKER_LIBS) $(COMMON_LIBS)
