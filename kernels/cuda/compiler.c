@@ -113,8 +113,12 @@ static nvrtcResult compile_program(nvrtcProgram program, const struct recipe *re
 {
     char texts[MAX_OPTIONS][80];
     const char *options[MAX_OPTIONS] = { texts[0], "--std=c++17", "-default-device" };
-    int count = 3, length;
+    int count = 3, length, major, minor;
 
+    /* From 12.9 on, NVRTC would otherwise keep a second cache through the driver. */
+    nvrtc.nvrtcVersion(&major, &minor);
+    if (100 * major + minor >= 1209)
+        options[count++] = "--no-cache";
     snprintf(texts[0], sizeof texts[0], "-arch=sm_%d%s", recipe->capability,
              recipe->capability == 90 ? "a" : "");
     for (const char *at = recipe->defines; *(at += strspn(at, " ")); at += length, count++) {

@@ -1,7 +1,21 @@
-.PHONY: check-kernels
-CHECKS += check-kernels
+# `make test-gpu` runs each NAME_test.c here, and test_*.py, on the first card. `make test` compiles
+# every kernel, and runs what it can of the executor on a fake card.
+.PHONY: test-gpu check-kernels check-fake-card
+CHECKS += check-kernels check-fake-card
 
 ifneq ($(HAVE_CUDA),)
+GPU_TESTS := $(patsubst tests/%.c,$(BUILD)/tests/%,$(wildcard tests/gpu/*_test.c))
+FAKE_CARD := $(BUILD)/tests/gpu/fake
+
+$(GPU_TESTS): $(BUILD)/tests/gpu/%: $(BUILD)/obj/tests/gpu/%.o $(BUILD)/obj/tests/gpu/stack.o \
+    $(SUPPORT) $(WORKER) $(COMMON)
+	$(link) $(WORKER_LIBS) $(COMMON_LIBS) -lcmocka
+
+test-gpu: test-packages
+	@$(MAKE) --no-print-directory all venv $(GPU_TESTS) $(TEST_PROGRAMS)
+	@set -e; for test in $(GPU_TESTS); do $$test; done
+	$(if $(wildcard tests/gpu/test_*.py),$(PYTHON) -m pytest -q tests/gpu --build $(BUILD) $(PYTEST_FLAGS))
+
 $(BUILD)/obj/tests/gpu/compile_kernels.o: CFLAGS += -fopenmp
 $(BUILD)/tests/gpu/compile_kernels: $(BUILD)/obj/tests/gpu/compile_kernels.o $(COMMON) \
     $(addprefix $(BUILD)/obj/,kernels/cuda/compiler.o kernels/cuda/driver.o kernel_sources.o)
@@ -10,7 +24,16 @@ $(BUILD)/tests/gpu/compile_kernels: $(BUILD)/obj/tests/gpu/compile_kernels.o $(C
 # `make check-kernels KERNEL=norm.cu` compiles one file.
 check-kernels: $(BUILD)/tests/gpu/compile_kernels
 	@$< $(BUILD)/cubins $(KERNEL)
+
+$(FAKE_CARD)/libcuda.so.1: $(call objects,tests/gpu/fake)
+	$(link) -shared
+	@ln -sf libcuda.so.1 $(@D)/libcublasLt.so.13
+
+check-fake-card: $(BUILD)/tests/gpu/memory_test $(FAKE_CARD)/libcuda.so.1
+	@LD_LIBRARY_PATH=$(FAKE_CARD) $<
 else
-check-kernels:
-	@echo "kernels not compiled: there is no CUDA toolkit"
+test-gpu:
+	@echo "this build has no GPU support: there is no CUDA toolkit"; false
+check-kernels check-fake-card:
+	@echo "$@ skipped: there is no CUDA toolkit"
 endif

@@ -1,0 +1,41 @@
+/* Every op on a card against its scalar definition, in each way that the executor can be set.
+ *
+ * usage: ops_test [PATTERN]    runs the tests whose names match */
+#include "tests/gpu/options.h"
+#include "tests/support/op_cases.h"
+#include "tests/support/testing.h"
+
+static void agrees_with_the_definitions(void **state)
+{
+    struct op_harness harness = {
+        .open = cuda_executor_open,
+        .options = gpu_options(*(const struct executor_options *)*state),
+        .large = true,
+        .chains = 20,
+        .quiet = true,
+    };
+
+    assert_int_equal(op_cases_run(&harness), 0);
+}
+
+int main(int argc, char **argv)
+{
+    static struct executor_options options[] = {
+        { .precision = PRECISION_BF16 },
+        { .precision = PRECISION_F32 },
+        { .precision = PRECISION_FP8 },
+        { .precision = PRECISION_BF16, .portable_kernels = true },
+        { .precision = PRECISION_FP8, .portable_kernels = true, .no_cudnn = true },
+    };
+    const struct CMUnitTest tests[] = {
+        { "bf16", agrees_with_the_definitions, .initial_state = &options[0] },
+        { "f32", agrees_with_the_definitions, .initial_state = &options[1] },
+        { "fp8", agrees_with_the_definitions, .initial_state = &options[2] },
+        { "portable_bf16", agrees_with_the_definitions, .initial_state = &options[3] },
+        { "portable_fp8_without_cudnn", agrees_with_the_definitions, .initial_state = &options[4] },
+    };
+
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
