@@ -6,6 +6,9 @@ import pytest
 
 from reading import Reader
 
+pytest.register_assert_rewrite("serving")
+
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -30,3 +33,11 @@ def shared():
 @pytest.fixture(scope="session")
 def reader(build):
     return Reader(build)
+
+
+@pytest.fixture
+def mock(build, tmp_path):
+    """A model for the mock worker; `mock.serve(FLAGS)` starts a server on it."""
+    from mocking import Mock  # needs pyzmq, which a host that runs only some tests may lack
+
+    return Mock(build, tmp_path / "mock")

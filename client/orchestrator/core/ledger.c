@@ -80,7 +80,7 @@ uint64_t ledger_share(const struct router *router, const struct worker *worker)
                1);
 }
 
-static uint64_t spare_bytes(const struct worker *worker)
+static uint64_t trimmable_bytes(const struct worker *worker)
 {
     return minus(ledger_charge(worker), worker->context_bytes);
 }
@@ -90,7 +90,7 @@ static uint64_t held_by_others(const struct router *router, const struct worker 
     uint64_t bytes = 0;
 
     EACH_WORKER (other, router)
-        bytes += other->card == worker->card && other != worker ? spare_bytes(other) : 0;
+        bytes += other->card == worker->card && other != worker ? trimmable_bytes(other) : 0;
     return bytes;
 }
 
@@ -116,13 +116,11 @@ bool ledger_renegotiate(struct router *router, struct worker *worker, uint64_t n
     return true;
 }
 
-/* What a lost worker's weights go on taking, through the descriptors that we hold. */
+/* What a lost worker's weights may go on taking, through the descriptors that we hold. */
 void ledger_keep_weights(struct worker *worker)
 {
     if (!worker->spare)
-        worker->kept_bytes =
-            MIN(MAX(minus(worker->held_bytes, worker->context_bytes), worker->kept_bytes),
-                worker->weight_bytes);
+        worker->kept_bytes = MIN(trimmable_bytes(worker), worker->weight_bytes);
 }
 
 static bool will_hold_less(const struct worker *worker)
@@ -153,6 +151,15 @@ static void take_from(struct router *router, struct worker *worker, uint64_t byt
               worker->spare || worker->kept_bytes ? 0 : minus(worker->held_bytes, bytes));
 }
 
+/* The least recently used, but for the workers that the job at hand will need next. */
+static bool gives_way_first(const struct worker *a, const struct worker *b,
+                            const struct model *model)
+{
+    if ((a->model == model) != (b->model == model))
+        return b->model == model;
+    return a->used_ms < b->used_ms;
+}
+
 static void make_room_for(struct router *router, struct worker *worker)
 {
     uint64_t room = ledger_room(router, worker);
@@ -164,8 +171,9 @@ static void make_room_for(struct router *router, struct worker *worker)
                 continue;
             if (will_hold_less(other))
                 return;
-            if (!other->trimmed && spare_bytes(other) && other->call.kind == CALL_NONE &&
-                (!oldest || other->used_ms < oldest->used_ms))
+            if (!other->trimmed && (trimmable_bytes(other) || pins_weights(other)) &&
+                other->call.kind == CALL_NONE &&
+                (!oldest || gives_way_first(other, oldest, worker->model)))
                 oldest = other;
         }
     }

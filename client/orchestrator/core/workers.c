@@ -162,11 +162,9 @@ static void begin_dying(struct router *router, struct worker *worker)
 }
 
 /* Its task is free at once. Its segments and its memory stay charged to it until it is reaped. */
-void worker_lose(struct router *router, struct worker *worker, Bulkhead__AttemptEnd end,
-                 const char *text)
+static void note_loss(struct router *router, struct worker *worker, Bulkhead__AttemptEnd end,
+                      const char *text)
 {
-    if (worker->life != LIFE_STARTING && worker->life != LIFE_UP)
-        return;
     worker->lost_while_starting = worker->life == LIFE_STARTING;
     if (!worker->lost_while_starting && router->now_ms - worker->up_since_ms > STEADY_MS)
         worker->losses = 0;
@@ -174,6 +172,14 @@ void worker_lose(struct router *router, struct worker *worker, Bulkhead__Attempt
     SET_TEXT(worker->message, text);
     task_lose_call(router, worker, end, 0, worker->message);
     ledger_keep_weights(worker);
+}
+
+void worker_lose(struct router *router, struct worker *worker, Bulkhead__AttemptEnd end,
+                 const char *text)
+{
+    if (worker->life != LIFE_STARTING && worker->life != LIFE_UP)
+        return;
+    note_loss(router, worker, end, text);
     begin_dying(router, worker);
 }
 
@@ -215,7 +221,8 @@ void worker_exited(struct router *router, struct worker *worker, const struct ro
 {
     if (worker->life == LIFE_DOWN)
         return;
-    worker_lose(router, worker, END(DIED), event->text);
+    if (worker->life != LIFE_DYING)
+        note_loss(router, worker, END(DIED), event->text);
     if (event->refused_to_start || (event->text[0] && worker->vanished))
         SET_TEXT(worker->message, event->text);
     call_finish(router, worker);

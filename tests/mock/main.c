@@ -1,0 +1,252 @@
+/* The mock's messages, and its pretended card of 80 GiB. */
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "base/text.h"
+#include "tests/mock/mock.h"
+
+#define CARD_BYTES (80 * GIB)
+#define CONTEXT_BYTES (GIB / 2)
+#define LEAST_STREAMING_BYTES (2 * GIB)
+
+enum { KEEP_SEND_FD = 3, KEEP_PEEK_FD = 4 };
+
+static const uint64_t weight_bytes[] = { 0, 8 * GIB, 12 * GIB, GIB };
+
+static bool on_card(const struct mock *mock)
+{
+    return text_starts_with(mock->device, "cuda");
+}
+
+void mock_send(struct mock *mock, Bulkhead__StageReply__BodyCase kind, void *body)
+{
+    Bulkhead__StageReply reply = BULKHEAD__STAGE_REPLY__INIT;
+    struct error ignored;
+
+    reply.version = PROTOCOL_VERSION;
+    reply.job = mock->job;
+    reply.attempt = mock->attempt;
+    reply.held_bytes = mock->held_bytes;
+    reply.body_case = kind;
+    reply.done = body; /* the bodies share a union */
+    mock->cancelled |= wire_send(mock->socket, &mock->peer, &reply.base, &ignored) == ST_GONE;
+}
+
+static void describe(struct mock *mock)
+{
+    Bulkhead__Description description = BULKHEAD__DESCRIPTION__INIT;
+    Bulkhead__Sampling defaults = BULKHEAD__SAMPLING__INIT;
+    Bulkhead__Declined unavailable = BULKHEAD__DECLINED__INIT;
+
+    defaults.width = defaults.height = 64;
+    defaults.steps = 4;
+    defaults.optional_guidance_case = BULKHEAD__SAMPLING__OPTIONAL_GUIDANCE_GUIDANCE;
+    description.stage = mock->stage;
+    description.pid = getpid();
+    description.family = "mock";
+    description.device = (char *)mock->device;
+    description.precision = "f32";
+    description.defaults = &defaults;
+    description.size_multiple = 16;
+    description.latent_channels = MOCK_CHANNELS;
+    description.latent_scale = MOCK_SCALE;
+    description.embedding_width = MOCK_WIDTH;
+    description.max_tokens = 512;
+    description.encodes_images = true;
+    if (on_card(mock) && mock_has_file(mock, "no-driver")) {
+        unavailable.reason = BULKHEAD__DECLINE_REASON__DECLINE_REASON_NO_DRIVER;
+        unavailable.message = "the mock has no driver";
+        description.unavailable = &unavailable;
+    } else if (on_card(mock)) {
+        description.device_name = "Mock card";
+        description.device_total_bytes = CARD_BYTES;
+        description.device_free_bytes = CARD_BYTES - 4 * CONTEXT_BYTES;
+        description.context_bytes = CONTEXT_BYTES;
+        description.weight_bytes = weight_bytes[mock->stage];
+    }
+    mock_send(mock, BULKHEAD__STAGE_REPLY__BODY_DESCRIPTION, &description);
+}
+
+static void record(const struct mock *mock, const char *kind, uint64_t bytes)
+{
+    char path[PATH_MAX];
+
+    if (!mock_has_file(mock, "calls"))
+        return;
+    snprintf(path, sizeof path, "%s/calls", mock->folder);
+    FILE *calls = fopen(path, "a");
+    if (!calls)
+        return;
+    fprintf(calls, "%s %s %s %d %" PRIu64 " %" PRIu64 "\n", kind, mock->stage_name, mock->device,
+            getpid(), mock->job, bytes);
+    fclose(calls);
+}
+
+/* A byte in the queue of --keep stands for the weights' descriptors. */
+static void load_weights(struct mock *mock)
+{
+    char byte = 0;
+
+    if (recv(KEEP_PEEK_FD, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 1) {
+        record(mock, "map", 0);
+    } else {
+        record(mock, "load", 0);
+        send(KEEP_SEND_FD, &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
+}
+
+static enum status admit(struct mock *mock, const Bulkhead__Call *call, Bulkhead__Done *done,
+                         struct error *err)
+{
+    uint64_t whole = CONTEXT_BYTES + weight_bytes[mock->stage];
+    uint64_t need = call->only_at_full_speed ? whole : MIN(whole, LEAST_STREAMING_BYTES);
+
+    if (!on_card(mock))
+        return ST_OK;
+    if (call->grant_bytes && call->grant_bytes < need) {
+        mock->decline = BULKHEAD__DECLINE_REASON__DECLINE_REASON_NO_MEMORY;
+        fail(err, ST_NO_MEMORY, "the mock needs %lu MiB", mib_up(need));
+        err->need_bytes = need;
+        return ST_NO_MEMORY;
+    }
+    if (mock->held_bytes == CONTEXT_BYTES)
+        load_weights(mock);
+    mock->held_bytes = call->grant_bytes ? MIN(whole, call->grant_bytes) : whole;
+    done->streamed_bytes = whole - mock->held_bytes;
+    return ST_OK;
+}
+
+static void send_failure(struct mock *mock, struct error *err)
+{
+    Bulkhead__Declined declined = BULKHEAD__DECLINED__INIT;
+    Bulkhead__Invalid invalid = BULKHEAD__INVALID__INIT;
+    Bulkhead__Cancelled cancelled = BULKHEAD__CANCELLED__INIT;
+
+    declined.reason = err->status == ST_NO_SHM
+                          ? BULKHEAD__DECLINE_REASON__DECLINE_REASON_NO_SHARED_MEMORY
+                          : mock->decline;
+    declined.message = invalid.message = err->text;
+    declined.need_bytes = err->need_bytes;
+    if (declined.reason)
+        mock_send(mock, BULKHEAD__STAGE_REPLY__BODY_DECLINED, &declined);
+    else if (err->status == ST_CANCELLED)
+        mock_send(mock, BULKHEAD__STAGE_REPLY__BODY_CANCELLED, &cancelled);
+    else
+        mock_send(mock, BULKHEAD__STAGE_REPLY__BODY_INVALID, &invalid);
+}
+
+static void falsify(const struct mock *mock, Bulkhead__Done *done)
+{
+    Bulkhead__Tensor *output = done->outputs[0];
+
+    if (strcmp(mock->lie, "wrong-shape") == 0)
+        output->shape[1]--;
+    else if (strcmp(mock->lie, "wrong-name") == 0)
+        output->segment = "/bulkhead-mock-elsewhere";
+    else if (strcmp(mock->lie, "wrong-offset") == 0)
+        output->offset = GIB;
+    else if (strcmp(mock->lie, "no-segment") == 0)
+        segment_unlink(output->segment);
+    else if (strcmp(mock->lie, "no-output") == 0)
+        done->n_outputs = 0;
+}
+
+static void serve_call(struct mock *mock, const Bulkhead__Call *call)
+{
+    Bulkhead__Done done = BULKHEAD__DONE__INIT;
+    struct announcement outputs[2];
+    struct error err = { 0 };
+
+    done.outputs = (Bulkhead__Tensor *[]){ &outputs[0].message, &outputs[1].message };
+    mock->calling = true;
+    mock->cancelled = false;
+    mock->decline = 0;
+    mock->lie[0] = '\0';
+    record(mock, call->rehearse ? "rehearse" : "call", call->grant_bytes);
+    if (admit(mock, call, &done, &err) == ST_OK &&
+        (call->rehearse || work_run(mock, call, &done, outputs, &err) == ST_OK)) {
+        falsify(mock, &done);
+        mock_send(mock, BULKHEAD__STAGE_REPLY__BODY_DONE, &done);
+    } else {
+        send_failure(mock, &err);
+    }
+    mock->calling = false;
+}
+
+static void serve(struct mock *mock, const struct peer *peer, const Bulkhead__StageRequest *request)
+{
+    Bulkhead__Done done = BULKHEAD__DONE__INIT;
+
+    if (mock->calling) {
+        mock->cancelled |= request->body_case == BULKHEAD__STAGE_REQUEST__BODY_CANCEL &&
+                           request->attempt == mock->attempt;
+        return;
+    }
+    mock->peer = *peer;
+    mock->job = request->job;
+    mock->attempt = request->attempt;
+    if (request->body_case == BULKHEAD__STAGE_REQUEST__BODY_DESCRIBE) {
+        describe(mock);
+    } else if (request->body_case == BULKHEAD__STAGE_REQUEST__BODY_CALL) {
+        serve_call(mock, request->call);
+    } else if (request->body_case == BULKHEAD__STAGE_REQUEST__BODY_TRIM) {
+        record(mock, "trim", request->trim->keep_bytes);
+        mock->held_bytes = MAX(MIN(mock->held_bytes, request->trim->keep_bytes), CONTEXT_BYTES);
+        mock_send(mock, BULKHEAD__STAGE_REPLY__BODY_DONE, &done);
+    }
+}
+
+void mock_listen(struct mock *mock, long ms)
+{
+    zmq_pollitem_t item = { .socket = mock->socket, .events = ZMQ_POLLIN };
+    struct pool pool = { 0 };
+    struct peer peer;
+    struct error err;
+    void *request;
+
+    if (ms)
+        zmq_poll(&item, 1, ms);
+    wire_receive(mock->socket, &peer, &bulkhead__stage_request__descriptor, &pool, &request, &err);
+    if (request)
+        serve(mock, &peer, request);
+    pool_release(&pool);
+}
+
+static const char *flag(char **argv, const char *name)
+{
+    for (; argv[0] && argv[1]; argv++)
+        if (strcmp(argv[0], name) == 0)
+            return argv[1];
+    return "";
+}
+
+int main(int argc, char **argv)
+{
+    struct mock mock = { .folder = flag(argv, "--model"),
+                         .device = flag(argv, "--device"),
+                         .stage_name = flag(argv, "--stage"),
+                         .random = getpid() };
+    char bad[32];
+    struct error err;
+    int lock_fd;
+
+    if (argc == 2)
+        return puts("{\"cards\": [{}, {}]}") < 0; /* --survey */
+    mock.stage = mock.stage_name[0] == 't' ? 1 : mock.stage_name[0] == 'd' ? 2 : 3;
+    mock.held_bytes = on_card(&mock) ? CONTEXT_BYTES : 0;
+    snprintf(bad, sizeof bad, "bad-%s", mock.stage_name);
+    if (mock_has_file(&mock, bad))
+        fail(&err, ST_INVALID, "the mock's weights are missing");
+    else if (wire_bind(zmq_ctx_new(), flag(argv, "--bind"), WIRE_STAGE_BYTES, &mock.socket,
+                       &lock_fd, &err) == ST_OK)
+        for (;;)
+            mock_listen(&mock, -1);
+    fprintf(stderr, "bulkhead-worker: %s\n", err.text);
+    _exit(2);
+}
