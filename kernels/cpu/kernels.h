@@ -18,6 +18,7 @@ enum {
     PANEL_STEP_BYTES = PANEL_COLS * STEP_BYTES,
     TILE_COLS = 2 * PANEL_COLS,
     MAX_TAPS = 9,
+    PHASES = 4, /* of Winograd's F(2, 3): the products that give a pair of pixels */
 };
 
 /* Rows of f32 or bf16 values, of any alignment. Absent where `data` is NULL. */
@@ -91,6 +92,11 @@ struct row_kernels {
     void (*rotate)(struct grid out, const float *x, const float *cosines, const float *sines,
                    int size, bool halves);
     void (*softmax)(const struct softmax *block);
+
+    /* Winograd's transforms, in f32. From a plane's 2 * pairs + 2 rows to `pairs` rows of each
+     * phase; and from the phases' sums to each pair's pixels, in place of phases 0 and 1. */
+    void (*split_phases)(char *phases, int64_t phase_bytes, const char *pixels, int pairs);
+    void (*join_phases)(struct grid sums, int64_t phase_rows, int pairs, int cols);
 
     /* From x[rows][depth]. */
     void (*pack_left)(char *planes, int64_t plane_bytes, enum dtype operand, struct grid x,

@@ -99,6 +99,33 @@ static void simd_pack_right_lines(char *panel, enum dtype operand, struct grid x
     }
 }
 
+static void simd_split_phases(char *phases, int64_t phase_bytes, const char *pixels, int pairs)
+{
+    for (int pair = 0; pair < pairs; pair++, phases += STEP_BYTES, pixels += 2 * STEP_BYTES) {
+        for (int at = 0; at < STEP_BYTES; at += sizeof(floats)) {
+            floats a = load(pixels + at), b = load(pixels + at + STEP_BYTES);
+            floats c = load(pixels + at + 2 * STEP_BYTES), d = load(pixels + at + 3 * STEP_BYTES);
+            store(phases + at, a - c);
+            store(phases + at + phase_bytes, b + c);
+            store(phases + at + 2 * phase_bytes, c - b);
+            store(phases + at + 3 * phase_bytes, b - d);
+        }
+    }
+}
+
+static void simd_join_phases(struct grid sums, int64_t phase_rows, int pairs, int cols)
+{
+    const int64_t apart = phase_rows * sums.stride;
+    for (int pair = 0; pair < pairs; pair++) {
+        float *row = (float *)grid_at(sums, pair, 0).data;
+        for (float *at = row; at < row + cols; at += LANES) {
+            floats b = load(at + apart), c = load(at + 2 * apart);
+            store(at, load(at) + b + c);
+            store(at + apart, b - c - load(at + 3 * apart));
+        }
+    }
+}
+
 /* A tile of sums fills the registers. */
 enum { TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2 };
 
@@ -170,7 +197,9 @@ INLINE void multiply_tile(const struct product *p, int row, int col, int vectors
     }
 }
 
-static void simd_multiply(const struct product *p)
+/* The sanitizers would move the tile from registers to memory, and make it many times slower. */
+__attribute__((no_sanitize("address", "undefined"))) static void
+simd_multiply(const struct product *p)
 {
     int tile = 0;
     for (int row = 0; row < p->rows; row += TILE_ROWS) {

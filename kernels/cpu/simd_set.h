@@ -7,7 +7,8 @@
 #define SIMD_ROW_KERNELS                                                                           \
     {                                                                                              \
         .map = simd_map, .moments = simd_moments, .column_moments = simd_column_moments,           \
-        .rotate = simd_rotate, .softmax = simd_softmax, .pack_left = simd_pack_left,               \
+        .rotate = simd_rotate, .softmax = simd_softmax, .split_phases = simd_split_phases,         \
+        .join_phases = simd_join_phases, .pack_left = simd_pack_left,                              \
         .pack_right = simd_pack_right, .pack_right_lines = simd_pack_right_lines,                  \
     }
 

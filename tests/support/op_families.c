@@ -284,10 +284,10 @@ static void conv_case(struct draw *d, struct conv_shape s, int kind, bool plain)
 static void convs(struct draw *d, int variant)
 {
     static const struct conv_shape shapes[] = {
-        { 1, 1, 1, 1 },   { 7, 9, 5, 19 },  { 13, 67, 3, 4 },
+        { 1, 1, 1, 1 },   { 7, 9, 5, 19 },  { 13, 67, 3, 4 }, { 11, 37, 17, 5 },
         { 3, 5, 150, 7 }, { 2, 3, 6, 270 }, { 5, 7, 32, 32 },
     };
-    conv_case(d, shapes[variant / CONV_KINDS], variant % CONV_KINDS, variant / CONV_KINDS == 5);
+    conv_case(d, shapes[variant / CONV_KINDS], variant % CONV_KINDS, variant / CONV_KINDS == 6);
 }
 
 static void conv_large(struct draw *d, int variant)
@@ -395,7 +395,7 @@ const struct op_family op_families[] = {
     { linear_shapes, 27, false }, { linear_dtypes, 34, false }, { linear_parts, 20, false },
     { linear_large, 12, true },   { norms, 48, false },         { activations, 24, false },
     { ropes, 28, false },         { attentions, 26, false },    { attention_large, 12, true },
-    { convs, 48, false },         { conv_large, 32, true },     { group_norms, 14, false },
+    { convs, 56, false },         { conv_large, 32, true },     { group_norms, 14, false },
     { shuffles, 12, false },      { joins, 6, false },          { conversions, 12, false },
     { guides, 12, false },        { mixes, 4, false },          { finite_checks, 8, false },
 };
