@@ -165,6 +165,16 @@ def wan_vae(tensors):
     return renamed(tensors, rules)
 
 
+def nested_wan_vae(tensors):
+    """Qwen-Image-2.1's, named as Wan 2.2's network of the same form is."""
+    blocks = len({name.split(".")[4] for name in tensors if "up_blocks.0.resnets" in name})
+    rules = {
+        r"up_blocks\.(\d)\.resnets": r"upsamples.\1.upsamples",
+        r"up_blocks\.(\d)\.upsampler": rf"upsamples.\1.upsamples.{blocks}",
+    }
+    return wan_vae(renamed(tensors, rules))
+
+
 def original_vae(family, tensors):
     return (wan_vae if family == "qwen-image" else ldm_vae)(tensors)
 

@@ -102,7 +102,7 @@ def test_pefts_settings_give_the_scale(patches, tmp_path, saved_by, rslora):
     alphas = {QUERY: 6, "layers.0.attention.to_k": 3, "layers.1.attention.to_v": 5}
     tensors = {key: value for layer in alphas for key, value in pair(layer, 4).items()}
     plain = patches(tensors)
-    patterns = {r"0\.attention\.to_[kv]": 3, "layers.1.attention.to_v": 5}
+    patterns = {r"0\.attention\.to_[kv]": 3, "layers.1.attention.to_v": 5, "o_q": 1}
     settings = {"r": 4, "lora_alpha": 6, "alpha_pattern": patterns, "use_rslora": rslora}
     if saved_by == "PEFT":
         (tmp_path / "adapter_config.json").write_text(json.dumps(settings))

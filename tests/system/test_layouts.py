@@ -36,6 +36,7 @@ from dialects import (
     ldm_vae,
     llama_cpp_names,
     load_model,
+    nested_wan_vae,
     original_dit,
     original_vae,
     prefixed,
@@ -303,7 +304,9 @@ def test_a_lone_autoencoders_geometry_is_read_from_its_tensors(reader, tmp_path,
     (pipeline / "vae").mkdir()
     hint = {key: value for key, value in config.items() if key in hidden}
     (pipeline / "vae" / "config.json").write_text(json.dumps(hint))
-    path = write_safetensors(tmp_path / "vae", ldm_vae(tensors) if "flux" in name else tensors)
+    path = write_safetensors(
+        tmp_path / "vae", (ldm_vae if "flux" in name else nested_wan_vae)(tensors)
+    )
     inferred = reader.describe("vae", model=pipeline, vae=path)["config"]
     for key in inferred.keys() & config.keys():
         assert inferred[key] == (config[key] or inferred[key]), key
@@ -323,6 +326,13 @@ def test_a_file_of_a_folder_keeps_its_config(reader):
     expected = json.loads((folder / "config.json").read_text())
     for path in (folder, folder.parent, folder / "model.safetensors"):
         assert reader.describe("text_encoder", text_encoder=path)["config"] == expected
+
+
+def test_an_index_or_a_shard_stands_for_its_folder(reader):
+    model = DATA / "models" / "qwen-image"
+    for path in (model / "transformer").glob("*.safetensors*"):
+        assert reader.describe("dit", dit=path)["files"] == 2
+    assert reader.describe("vae", model=model / "model_index.json")["scheduler"]
 
 
 def test_early_attention_names_are_read(reader, tmp_path):

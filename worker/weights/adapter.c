@@ -25,7 +25,6 @@ struct adapter {
 static enum status read_peft(struct adapter *adapter, const struct weight_file *file,
                              struct error *err)
 {
-    const char *saved_name = "adapter_model.safetensors";
     const char *text = json_string_value(json_object_get(file->metadata, "lora_adapter_metadata"));
     char what[sizeof err->text];
 
@@ -34,12 +33,10 @@ static enum status read_peft(struct adapter *adapter, const struct weight_file *
         return arena_parse_json(&adapter->arena, (struct bytes){ (const void *)text, strlen(text) },
                                 0, what, &adapter->peft, err);
     }
-    if (strcmp(basename(file->path), saved_name) != 0)
+    if (strcmp(basename(file->path), "adapter_model.safetensors") != 0)
         return ST_OK;
 
-    const char *folder =
-        pool_printf(&adapter->arena.pool, "%s%.*s", file->path[0] == '/' ? "" : "./",
-                    (int)(strlen(file->path) - strlen(saved_name)), file->path);
+    const char *folder = folder_of(&adapter->arena, file->path);
     if (!folder)
         return fail_no_memory(err);
     return folder_json(&adapter->arena, folder, "adapter_config.json", 0, &adapter->peft, err);
@@ -55,6 +52,17 @@ static json_t *peft_setting(const struct adapter *adapter, const char *name)
     return value ? value : json_object_get(adapter->peft, name);
 }
 
+/* True if the layer's name, which ".weight" follows, ends so; a dot stands for anything. */
+static bool may_end_with(const char *name, const char *pattern)
+{
+    size_t length = strlen(name) - strlen(".weight"), count = strlen(pattern);
+
+    for (size_t i = 1; i <= count; i++)
+        if (i > length || (pattern[count - i] != '.' && pattern[count - i] != name[length - i]))
+            return false;
+    return true;
+}
+
 /* PEFT's rule: the pattern is a regular expression for the layer's name from some dot on. */
 static enum status pattern_matches(const char *pattern, const struct tensor *target, bool *matches,
                                    struct error *err)
@@ -63,6 +71,10 @@ static enum status pattern_matches(const char *pattern, const struct tensor *tar
     size_t offset;
     int code;
 
+    /* diffusers lists plain names, which may be hundreds: most are ruled out with no compiling. */
+    *matches = false;
+    if (!strpbrk(pattern, "\\^$*+?()[]{}|") && !may_end_with(target->matrix.name, pattern))
+        return ST_OK;
     snprintf(regex, sizeof regex, "^(.*\\.)?(%s)$", pattern);
 
     pcre2_code *compiled =
@@ -87,11 +99,6 @@ static enum status peft_alpha(const struct adapter *adapter, const struct tensor
     const char *pattern;
     bool matches;
 
-    /* diffusers lists whole names, one for each layer: these need no search. */
-    *alpha = json_object_getn(patterns, target->matrix.name,
-                              strlen(target->matrix.name) - strlen(".weight"));
-    if (*alpha)
-        return ST_OK;
     *alpha = peft_setting(adapter, "lora_alpha");
     json_object_foreach (patterns, pattern, value) {
         TRY(pattern_matches(pattern, target, &matches, err));

@@ -6,7 +6,8 @@
 
 struct adapter;
 
-/* ST_INVALID, listing them, if any of the file's keys matches no tensor of `target`. */
+/* ST_INVALID, listing them, if any of the file's keys matches no tensor of `target`, whose
+ * model must be open already. */
 enum status adapter_open(const char *path, const struct component *target, struct adapter **out,
                          struct error *err);
 void adapter_close(struct adapter *adapter);

@@ -47,7 +47,8 @@ enum status parts_config(struct component *component, const struct weight_file *
 enum status scales_fold(struct component *component, const struct weight_file *file,
                         struct error *err);
 
-/* ---- geometry.c, geometry_vae.c ---- */
+/* ---- geometry.c ---- */
 
+/* Set the config, and what it assumes, from the renamed tensors and the hint. */
 enum status geometry_infer(struct component *component, const struct weight_file *file,
                            const json_t *hint, struct error *err);

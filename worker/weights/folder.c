@@ -27,6 +27,13 @@ bool folder_exists(const char *path)
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+const char *folder_of(struct arena *arena, const char *path)
+{
+    const char *slash = strrchr(path, '/');
+
+    return slash ? pool_printf(&arena->pool, "%.*s", (int)MAX(slash - path, 1), path) : ".";
+}
+
 static const char *join(struct arena *arena, const char *folder, const char *name)
 {
     return pool_printf(&arena->pool, "%s%s%s", folder, text_ends_with(folder, "/") ? "" : "/",

@@ -5,6 +5,9 @@
 
 bool folder_exists(const char *path);
 
+/* The folder that holds a file; NULL when memory runs out. */
+const char *folder_of(struct arena *arena, const char *path);
+
 /* FOLDER/NAME if that exists (even as a dangling link, which then fails by name), else NULL. */
 enum status folder_find(struct arena *arena, const char *folder, const char *name, const char **out,
                         struct error *err);

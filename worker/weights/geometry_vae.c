@@ -12,6 +12,7 @@ static int64_t decoder_width(struct inference *in, int levels, int level)
     return infer_dim(in, 0, "decoder.up_blocks.%d.resnets.0.conv1.weight", levels - 1 - level);
 }
 
+/* A decoder's level has one more. */
 static int encoder_blocks_per_level(const struct inference *in)
 {
     return tensors_count_blocks(in->tensors, "decoder.up_blocks.0.resnets") - 1;

@@ -171,8 +171,15 @@ enum family names_dit_family(const struct tensor_list *tensors)
 /* How one component's names differ from ours. */
 struct dialect {
     const struct rule *rules[2];
-    int ldm_levels;      /* its decoder's levels are numbered from the other end */
-    int wan_level_size;  /* its decoder is one flat list: residual blocks, then an upsampler */
+    /* How a decoder's levels are laid out, where not as ours. */
+    enum {
+        LEVELS_OURS,
+        LEVELS_REVERSED, /* LDM: numbered from the other end */
+        LEVELS_FLAT,     /* Wan 2.1: one list of each level's blocks and then its upsampler */
+        LEVELS_NESTED,   /* Wan 2.2: such a list for each level */
+    } layout;
+    int levels;
+    int blocks;          /* in a level */
     bool norms_plus_one; /* llama.cpp folds Gemma's 1 + w into w */
 };
 
@@ -191,36 +198,44 @@ static int number_after(const char *name, const char *stem, size_t *length)
 
 static void renumber_decoder(const struct dialect *dialect, char name[TENSOR_MAX_NAME])
 {
-    int size = dialect->wan_level_size;
-    size_t length = 0;
+    bool reversed = dialect->layout == LEVELS_REVERSED, nested = dialect->layout == LEVELS_NESTED;
+    size_t length = 0, inner_length = 0;
+    int number = number_after(name, reversed ? "decoder.up." : "decoder.upsamples.", &length);
     char start[64];
-    int number = number_after(name, size ? "decoder.upsamples." : "decoder.up.", &length);
 
-    if (number < 0 || (!size && !dialect->ldm_levels))
+    if (number < 0 || dialect->layout == LEVELS_OURS)
         return;
-    if (!size)
-        snprintf(start, sizeof start, "decoder.up_blocks.%d.", dialect->ldm_levels - 1 - number);
-    else if (number % size == size - 1)
-        snprintf(start, sizeof start, "decoder.up_blocks.%d.upsamplers.0.", number / size);
+
+    int level = nested ? number : number / (dialect->blocks + 1);
+    int place = nested ? number_after(name + length, "upsamples.", &inner_length)
+                       : number % (dialect->blocks + 1);
+    if (place < 0)
+        return;
+    if (reversed)
+        snprintf(start, sizeof start, "decoder.up_blocks.%d.", dialect->levels - 1 - number);
+    else if (place < dialect->blocks)
+        snprintf(start, sizeof start, "decoder.up_blocks.%d.resnets.%d.", level, place);
     else
-        snprintf(start, sizeof start, "decoder.up_blocks.%d.resnets.%d.", number / size,
-                 number % size);
-    replace(name, 0, length, start);
+        snprintf(start, sizeof start, "decoder.up_blocks.%d.%s.", level,
+                 nested ? "upsampler" : "upsamplers.0");
+    replace(name, 0, length + inner_length, start);
 }
 
 static struct dialect vae_dialect(const struct tensor_list *tensors)
 {
-    int levels = tensors_count_blocks(tensors, "decoder.up");
-    int entries = tensors_count_blocks(tensors, "decoder.upsamples"), blocks = 0;
+    int levels = tensors_count_blocks(tensors, "decoder.up"), blocks = 0;
+    bool nested = tensors_count_blocks(tensors, "decoder.upsamples.0.upsamples") > 0;
+    const char *list = nested ? "decoder.upsamples.0.upsamples" : "decoder.upsamples";
+    int entries = tensors_count_blocks(tensors, list);
 
     if (levels > 0)
-        return (struct dialect){ { ldm_rules }, .ldm_levels = levels };
+        return (struct dialect){ { ldm_rules }, LEVELS_REVERSED, .levels = levels };
     if (entries == 0)
         return (struct dialect){ .rules = { old_attention_rules } };
-    while (blocks < entries &&
-           !tensors_findf(tensors, "decoder.upsamples.%d.resample.1.weight", blocks))
+    while (blocks < entries && !tensors_findf(tensors, "%s.%d.resample.1.weight", list, blocks))
         blocks++;
-    return (struct dialect){ { wan_rules }, .wan_level_size = blocks + 1 };
+    return (
+        struct dialect){ { wan_rules }, nested ? LEVELS_NESTED : LEVELS_FLAT, .blocks = blocks };
 }
 
 static enum status find_dialect(const struct component *component, const struct weight_file *file,

@@ -5,25 +5,19 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "worker/weights/component.h"
 #include "worker/weights/folder.h"
+#include "worker/weights/package_state.h"
 #include "worker/weights/random.h"
 
 static const char *const subfolders[COMPONENT_KINDS] = { "text_encoder", "transformer", "vae" };
 static const char *const flags[COMPONENT_KINDS] = { "--text-encoder", "--dit", "--vae" };
 
-struct package {
-    struct arena arena;
-    const char *model, *tokenizer_path, *overrides[COMPONENT_KINDS];
-    enum { MODEL_NONE, MODEL_PIPELINE, MODEL_PART_FOLDER, MODEL_FILE, MODEL_RANDOM } layout;
-    struct weight_file file; /* the model's, unless it is a pipeline or random */
-    bool packed;             /* a random model's DiT */
-    enum family family;      /* FAMILY_COUNT for a lone autoencoder */
-    json_t *scheduler, *defaults;
-    struct bytes tokenizer;
-    struct component *components[COMPONENT_KINDS];
-    struct weight_file part_files[COMPONENT_KINDS];
-};
+/* What a CMF file calls its pipeline, or NULL. */
+static const char *cmf_architecture(const struct package *package)
+{
+    return json_string_value(
+        json_object_get(json_object_get(package->file.metadata, "arch"), "arch_name"));
+}
 
 static bool file_holds(const struct weight_file *file, enum component_kind kind)
 {
@@ -51,14 +45,11 @@ static enum status load_folder(struct package *package, struct component *compon
 static enum status read_config_beside(struct component *component, struct error *err)
 {
     static const char *const saved[] = { "model.*", "diffusion_pytorch_model.*", NULL };
-    const char *slash = strrchr(component->path, '/');
-    const char *folder = slash ? pool_printf(&component->arena->pool, "%.*s/",
-                                             (int)(slash - component->path), component->path)
-                               : ".";
+    const char *folder = folder_of(component->arena, component->path);
 
     if (!folder)
         return fail_no_memory(err);
-    if (name_matches(slash ? slash + 1 : component->path, saved))
+    if (name_matches(basename(component->path), saved))
         TRY(folder_json(component->arena, folder, "config.json", 0, &component->config, err));
     if (!config_architecture(component->config, component->kind))
         component->config = NULL;
@@ -119,8 +110,7 @@ static enum status load_override(struct package *package, struct component *comp
 static enum status fail_absent(const struct package *package, enum component_kind kind,
                                struct error *err)
 {
-    const char *architecture = json_string_value(
-        json_object_get(json_object_get(package->file.metadata, "arch"), "arch_name"));
+    const char *architecture = cmf_architecture(package);
 
     if (architecture && package->family == FAMILY_COUNT &&
         file_holds(&package->file, COMPONENT_VAE))
@@ -272,8 +262,7 @@ static enum status settle_family(struct package *package, enum component_kind ki
 static bool has_foreign_pipeline(const struct package *package)
 {
     static const char *const foreign[] = { "qwen_image21", "moss_image", NULL };
-    const char *architecture = json_string_value(
-        json_object_get(json_object_get(package->file.metadata, "arch"), "arch_name"));
+    const char *architecture = cmf_architecture(package);
 
     return architecture && name_matches(architecture, foreign);
 }
@@ -293,6 +282,17 @@ static enum status read_embedded_settings(struct package *package, const struct 
     return ST_OK;
 }
 
+/* A copy of the path; of its folder, if it names an index or one shard of several. */
+static const char *keep_path(struct package *package, const char *path)
+{
+    static const char *const stand_for_folder[] = { "model_index.json", "*.safetensors.index.json",
+                                                    "*-[0-9]*-of-[0-9]*.safetensors", NULL };
+
+    if (name_matches(basename(path), stand_for_folder))
+        return folder_of(&package->arena, path);
+    return pool_printf(&package->arena.pool, "%s", path);
+}
+
 static enum status open_package(struct package *package, const struct package_source *source,
                                 struct error *err)
 {
@@ -304,7 +304,7 @@ static enum status open_package(struct package *package, const struct package_so
                             &package->overrides[COMPONENT_VAE] };
 
     for (size_t i = 0; i < COUNT_OF(given); i++)
-        if (given[i] && !(*kept[i] = pool_printf(&package->arena.pool, "%s", given[i])))
+        if (given[i] && !(*kept[i] = keep_path(package, given[i])))
             return fail_no_memory(err);
     package->family = FAMILY_COUNT;
     if (package->model)
@@ -353,85 +353,4 @@ const json_t *package_scheduler(const struct package *package)
 const json_t *package_defaults(const struct package *package)
 {
     return package->defaults;
-}
-
-/* ---- The tokenizer. Each search leaves package->tokenizer empty if it finds none. ---- */
-
-static enum status search_file(struct package *package, const struct weight_file *file,
-                               struct error *err)
-{
-    const struct tensor *tensor = tensors_find(&file->tensors, CMF_VOCABULARY);
-
-    if (!tensor)
-        tensor = tensors_find(&file->tensors, "image.tokenizer_json");
-    if (!tensor || package->tokenizer.size > 0)
-        return ST_OK;
-    TRY(cmf_verify(tensor, err));
-    package->tokenizer = tensor->payload;
-    return ST_OK;
-}
-
-static enum status search_folder(struct package *package, const char *folder, struct error *err)
-{
-    const char *inner;
-
-    if (!folder || !folder_exists(folder) || package->tokenizer.size > 0)
-        return ST_OK;
-    TRY(folder_find(&package->arena, folder, "tokenizer", &inner, err));
-    return folder_tokenizer(&package->arena, inner ? inner : folder, &package->tokenizer, err);
-}
-
-static enum status read_given_tokenizer(struct package *package, struct error *err)
-{
-    struct weight_file file = { .path = package->tokenizer_path };
-
-    if (folder_exists(file.path)) {
-        TRY(search_folder(package, file.path, err));
-    } else {
-        TRY(arena_map_file(&package->arena, file.path, &file.bytes, err));
-        if (bytes_start_with(file.bytes, "CMF\1")) {
-            TRY(weight_file_parse(&package->arena, &file, err));
-            TRY(search_file(package, &file, err));
-        } else if (!text_ends_with(file.path, ".model")) {
-            package->tokenizer = file.bytes;
-        }
-    }
-    if (package->tokenizer.size > 0)
-        return ST_OK;
-    return fail(err, ST_INVALID,
-                "%s is neither a tokenizer.json nor a folder with one, or with vocab.json and "
-                "merges.txt",
-                file.path);
-}
-
-static enum status find_tokenizer(struct package *package, struct error *err)
-{
-    const char *encoder = package->overrides[COMPONENT_TEXT_ENCODER];
-
-    if (package->tokenizer_path)
-        return read_given_tokenizer(package, err);
-    if (package->layout == MODEL_RANDOM)
-        return random_tokenizer(&package->arena, package->family, &package->tokenizer, err);
-    TRY(search_folder(package, package->model, err));
-    TRY(search_file(package, &package->file, err));
-    TRY(search_folder(package, encoder, err));
-    TRY(search_file(package, &package->part_files[COMPONENT_TEXT_ENCODER], err));
-    if (package->tokenizer.size > 0)
-        return ST_OK;
-    return fail(err, ST_INVALID,
-                "%s comes with no tokenizer.json: give --tokenizer with that file, or with the "
-                "tokenizer folder of the model's diffusers release",
-                encoder          ? encoder
-                : package->model ? package->model
-                                 : "the model");
-}
-
-enum status package_tokenizer(struct package *package, const char **json, size_t *bytes,
-                              struct error *err)
-{
-    if (package->tokenizer.size == 0)
-        TRY(find_tokenizer(package, err));
-    *json = (const char *)package->tokenizer.data;
-    *bytes = package->tokenizer.size;
-    return ST_OK;
 }

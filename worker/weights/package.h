@@ -11,7 +11,8 @@
 
 enum { TENSOR_MAX_RANK = 6 };
 
-/* Local paths; NULL where not given. The single parts override those of `model`. */
+/* Local paths; NULL where not given. The single parts override those of `model`, which may also
+ * be "random:FAMILY" or "random:FAMILY:q4tp". */
 struct package_source {
     const char *model, *dit, *text_encoder, *vae, *tokenizer;
 };

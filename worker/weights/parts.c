@@ -108,6 +108,8 @@ enum status parts_select(struct component *component, const struct weight_file *
     find_layout(file, &layout);
 
     const char *prefix = layout.prefix[component->kind];
+    /* An autoencoder under a prefix may lie beside parts that we do not know. */
+    bool shared = layout.parts > 1 || (component->kind == COMPONENT_VAE && *prefix);
     for (size_t i = 0; i < file->tensors.count; i++) {
         const struct tensor *tensor = file->tensors.items[i];
         const char *name = tensor->matrix.name;
@@ -116,7 +118,7 @@ enum status parts_select(struct component *component, const struct weight_file *
         snprintf(dotted, sizeof dotted, ".%s", name);
         if (name_matches(dotted, never_read))
             continue;
-        if (layout.parts > 1 && !owns(&layout, component->kind, name))
+        if (shared && !owns(&layout, component->kind, name))
             continue;
         name += text_starts_with(name, prefix) ? strlen(prefix) : 0;
         TRY(tensors_add(component->arena, &component->tensors, name, tensor, err));

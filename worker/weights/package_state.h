@@ -1,0 +1,17 @@
+/* The inside of a package. */
+#pragma once
+
+#include "worker/weights/component.h"
+
+struct package {
+    struct arena arena;
+    const char *model, *tokenizer_path, *overrides[COMPONENT_KINDS];
+    enum { MODEL_NONE, MODEL_PIPELINE, MODEL_PART_FOLDER, MODEL_FILE, MODEL_RANDOM } layout;
+    struct weight_file file; /* the model's, unless it is a pipeline or random */
+    bool packed;             /* a random model's DiT */
+    enum family family;      /* FAMILY_COUNT for a lone autoencoder */
+    json_t *scheduler, *defaults;
+    struct bytes tokenizer;
+    struct component *components[COMPONENT_KINDS];
+    struct weight_file part_files[COMPONENT_KINDS];
+};

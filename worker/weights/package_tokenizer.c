@@ -1,0 +1,84 @@
+/* Where a model's tokenizer is. Each search leaves package->tokenizer empty if it finds none. */
+#include "base/text.h"
+#include "worker/weights/folder.h"
+#include "worker/weights/package_state.h"
+#include "worker/weights/random.h"
+
+static enum status search_file(struct package *package, const struct weight_file *file,
+                               struct error *err)
+{
+    const struct tensor *tensor = tensors_find(&file->tensors, CMF_VOCABULARY);
+
+    if (!tensor)
+        tensor = tensors_find(&file->tensors, "image.tokenizer_json");
+    if (!tensor || package->tokenizer.size > 0)
+        return ST_OK;
+    TRY(cmf_verify(tensor, err));
+    package->tokenizer = tensor->payload;
+    return ST_OK;
+}
+
+static enum status search_folder(struct package *package, const char *folder, struct error *err)
+{
+    const char *inner;
+
+    if (!folder || !folder_exists(folder) || package->tokenizer.size > 0)
+        return ST_OK;
+    TRY(folder_find(&package->arena, folder, "tokenizer", &inner, err));
+    return folder_tokenizer(&package->arena, inner ? inner : folder, &package->tokenizer, err);
+}
+
+static enum status read_given_tokenizer(struct package *package, struct error *err)
+{
+    struct weight_file file = { .path = package->tokenizer_path };
+
+    if (folder_exists(file.path)) {
+        TRY(search_folder(package, file.path, err));
+    } else {
+        TRY(arena_map_file(&package->arena, file.path, &file.bytes, err));
+        if (bytes_start_with(file.bytes, "CMF\1")) {
+            TRY(weight_file_parse(&package->arena, &file, err));
+            TRY(search_file(package, &file, err));
+        } else if (!text_ends_with(file.path, ".model")) {
+            package->tokenizer = file.bytes;
+        }
+    }
+    if (package->tokenizer.size > 0)
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%s is neither a tokenizer.json nor a folder with one, or with vocab.json and "
+                "merges.txt",
+                file.path);
+}
+
+static enum status find_tokenizer(struct package *package, struct error *err)
+{
+    const char *encoder = package->overrides[COMPONENT_TEXT_ENCODER];
+
+    if (package->tokenizer_path)
+        return read_given_tokenizer(package, err);
+    if (package->layout == MODEL_RANDOM)
+        return random_tokenizer(&package->arena, package->family, &package->tokenizer, err);
+    TRY(search_folder(package, package->model, err));
+    TRY(search_file(package, &package->file, err));
+    TRY(search_folder(package, encoder, err));
+    TRY(search_file(package, &package->part_files[COMPONENT_TEXT_ENCODER], err));
+    if (package->tokenizer.size > 0)
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%s comes with no tokenizer.json: give --tokenizer with that file, or with the "
+                "tokenizer folder of the model's diffusers release",
+                encoder          ? encoder
+                : package->model ? package->model
+                                 : "the model");
+}
+
+enum status package_tokenizer(struct package *package, const char **json, size_t *bytes,
+                              struct error *err)
+{
+    if (package->tokenizer.size == 0)
+        TRY(find_tokenizer(package, err));
+    *json = (const char *)package->tokenizer.data;
+    *bytes = package->tokenizer.size;
+    return ST_OK;
+}
