@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/text.h"
 #include "proto/limits.h"
 #include "worker/arrays.h"
 #include "worker/models/model.h"
@@ -160,17 +161,44 @@ static void close_stage(struct stage *self)
     free(text);
 }
 
+/* Another family's tokenizer would give valid ids that mean nothing. A chat template's marker must
+ * be one token; with no such marker, an empty prompt must be one, its BOS. */
+static enum status check_tokenizer(const struct text_stage *text, struct error *err)
+{
+    const char *marker = "<|im_start|>";
+    bool chat = text_starts_with(text->encoder->format.prefix, marker);
+    int32_t *ids;
+    size_t count;
+
+    TRY(tokenizer_encode(text->tokenizer, marker, chat ? strlen(marker) : 0, &ids, &count, err));
+    free(ids);
+    if (count == 1)
+        return ST_OK;
+    return fail(err, ST_INVALID, "this is not the text encoder's tokenizer: it has no %s token",
+                chat ? marker : "BOS");
+}
+
+static enum status open_tokenizer(struct text_stage *text, struct package *package,
+                                  struct error *err)
+{
+    const char *json;
+    size_t bytes;
+
+    TRY(package_tokenizer(package, &json, &bytes, err));
+    if (tokenizer_open(json, bytes, &text->tokenizer, err) != ST_OK ||
+        check_tokenizer(text, err) != ST_OK)
+        return fail(err, err->status, "%s: %s", package_tokenizer_path(package), err->text);
+    return ST_OK;
+}
+
 enum status text_stage_open(struct package *package, struct stage **out, struct error *err)
 {
     struct text_stage *text = calloc(1, sizeof *text);
-    const char *json;
-    size_t json_bytes;
 
     if (!text)
         return fail_no_memory(err);
     if (text_encoder_open(package, &text->encoder, err) != ST_OK ||
-        package_tokenizer(package, &json, &json_bytes, err) != ST_OK ||
-        tokenizer_open(json, json_bytes, &text->tokenizer, err) != ST_OK) {
+        open_tokenizer(text, package, err) != ST_OK) {
         close_stage(&text->stage);
         return err->status;
     }

@@ -63,16 +63,35 @@ def test_a_file_cut_anywhere_is_called_truncated(reader, tensors, tmp_path, kind
         check_names(reader.refusal("dit", dit=path), path, "truncated")
 
 
+def failed_generate(build, tmp_path, family, *flags):
+    command = [build / "bin" / "bulkhead", "generate", "a pear", "-o", tmp_path / "pear.png"]
+    command += ["--model", MODELS / family, "--device", "cpu", "--size", "32x32", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert result.returncode != 0
+    assert not (tmp_path / "pear.png").exists()
+    return result.stderr
+
+
+@pytest.mark.parametrize(("family", "other"), [("z-image", "lumina2"), ("lumina2", "z-image")])
+def test_generate_refuses_another_familys_tokenizer(build, tmp_path, family, other):
+    sentence = failed_generate(build, tmp_path, family, "--tokenizer", MODELS / other)
+    check_names(sentence, MODELS / other / "tokenizer", "not the text encoder's tokenizer")
+
+
+def test_generate_lists_an_adapters_unmatched_keys(build, tmp_path):
+    keys = [f"transformer.layers.99.attention.to_q.lora_{factor}.weight" for factor in "AB"]
+    path = write_safetensors(
+        tmp_path / "far.safetensors", dict.fromkeys(keys, np.ones((2, 2), "f4"))
+    )
+    check_names(failed_generate(build, tmp_path, "z-image", "--lora", path), path, *keys)
+
+
 def test_generate_stops_at_once_on_a_truncated_gguf(build, tensors, tmp_path):
     path = save("gguf", tmp_path / "dit.gguf", tensors)
     os.truncate(path, path.stat().st_size - 100)
-    command = [build / "bin" / "bulkhead", "generate", "a pear", "-o", tmp_path / "pear.png"]
-    command += ["--model", MODELS / "qwen-image", "--dit", path, "--device", "cpu"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert result.returncode != 0
-    assert result.stderr.count(LAST) == 1
-    check_names(result.stderr, path, "truncated")
-    assert not (tmp_path / "pear.png").exists()
+    sentence = failed_generate(build, tmp_path, "qwen-image", "--dit", path)
+    assert sentence.count(LAST) == 1
+    check_names(sentence, path, "truncated")
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ from dialects import (
     original_dit,
     original_vae,
     prefixed,
+    random_like,
     read_part,
     renamed,
 )
@@ -271,6 +272,27 @@ def test_cmf_of_mixed_codecs(render, reader, model, tmp_path):
         report = reader.describe("dit", **source)
         assert report["assumed"] is None
         assert report["defaults"] == ({"steps": 9} if model.family == "z-image" else None)
+
+
+def test_an_adapter_gives_one_picture_under_any_names_and_on_packed_weights(render, tmp_path):
+    folder = DATA / "models" / "z-image"
+    down, up = random_like("down", (2, 192)), random_like("up", (192, 2))
+    packed = mixed_gguf(original_dit("z-image", read_part(folder / "transformer")[0]))
+    quantised = write_gguf(tmp_path / "dit.gguf", packed, "lumina2")
+    twin = write_safetensors(tmp_path / "twin", dequantised(packed))
+    pictures = []
+    for layer, suffixes, dit in [
+        ("transformer.layers.0.attention.to_v", ("lora_A", "lora_B"), twin),
+        ("diffusion_model.layers.0.attention.to_v", ("lora_A", "lora_B"), twin),
+        ("lora_unet_layers_0_attention_to_v", ("lora_down", "lora_up"), quantised),
+        ("diffusion_model.layers.0.attention.qkv", ("lora_A", "lora_B"), quantised),
+    ]:
+        factors = down, np.vstack([0 * up, 0 * up, up]) if "qkv" in layer else up
+        tensors = {f"{layer}.{s}.weight": f for s, f in zip(suffixes, factors, strict=True)}
+        path = write_safetensors(tmp_path / "adapter.safetensors", tensors)
+        pictures.append(render(model=folder, dit=dit, lora=path))
+    assert all(np.array_equal(picture, pictures[0]) for picture in pictures)
+    assert psnr_db(pictures[0], render(model=folder, dit=twin)) < 45
 
 
 def check_same_weights(reader, ours, theirs):

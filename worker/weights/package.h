@@ -50,6 +50,9 @@ const json_t *package_defaults(const struct package *package);
 enum status package_tokenizer(struct package *package, const char **json, size_t *bytes,
                               struct error *err);
 
+/* For messages: the file or folder in which package_tokenizer() found it. */
+const char *package_tokenizer_path(const struct package *package);
+
 /* As config.json has it, or worked out from the tensors where there is none. The architecture
  * is "_class_name", or "model_type" for a text encoder. */
 const json_t *component_config(const struct component *component);

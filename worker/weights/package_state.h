@@ -12,6 +12,7 @@ struct package {
     enum family family;      /* FAMILY_COUNT for a lone autoencoder */
     json_t *scheduler, *defaults;
     struct bytes tokenizer;
+    const char *tokenizer_found_in;
     struct component *components[COMPONENT_KINDS];
     struct weight_file part_files[COMPONENT_KINDS];
 };

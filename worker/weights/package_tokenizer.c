@@ -15,6 +15,7 @@ static enum status search_file(struct package *package, const struct weight_file
         return ST_OK;
     TRY(cmf_verify(tensor, err));
     package->tokenizer = tensor->payload;
+    package->tokenizer_found_in = file->path;
     return ST_OK;
 }
 
@@ -25,7 +26,8 @@ static enum status search_folder(struct package *package, const char *folder, st
     if (!folder || !folder_exists(folder) || package->tokenizer.size > 0)
         return ST_OK;
     TRY(folder_find(&package->arena, folder, "tokenizer", &inner, err));
-    return folder_tokenizer(&package->arena, inner ? inner : folder, &package->tokenizer, err);
+    package->tokenizer_found_in = inner ? inner : folder;
+    return folder_tokenizer(&package->arena, package->tokenizer_found_in, &package->tokenizer, err);
 }
 
 static enum status read_given_tokenizer(struct package *package, struct error *err)
@@ -55,6 +57,8 @@ static enum status find_tokenizer(struct package *package, struct error *err)
 {
     const char *encoder = package->overrides[COMPONENT_TEXT_ENCODER];
 
+    package->tokenizer_found_in =
+        package->tokenizer_path ? package->tokenizer_path : package->model;
     if (package->tokenizer_path)
         return read_given_tokenizer(package, err);
     if (package->layout == MODEL_RANDOM)
@@ -81,4 +85,9 @@ enum status package_tokenizer(struct package *package, const char **json, size_t
     *json = (const char *)package->tokenizer.data;
     *bytes = package->tokenizer.size;
     return ST_OK;
+}
+
+const char *package_tokenizer_path(const struct package *package)
+{
+    return package->tokenizer_found_in;
 }
