@@ -9,7 +9,7 @@ $(CLIENT): $(call objects,client/lib client/image)
 
 CLI := $(BUILD)/ar/cli.a
 CLI_LIBS := -lcurl -lcrypto -lcsv
-$(CLI): $(call objects,client/cli client/hub)
+$(CLI): $(call objects,client/cli client/batch client/hub)
 
 BUILD_PACKAGES += libspng-dev zlib1g-dev libjpeg-dev libwebp-dev libexif-dev libcurl4-openssl-dev \
                   libssl-dev libcsv-dev
@@ -35,7 +35,7 @@ $(BUILD)/include/bulkhead.h: client/lib/bulkhead.h
 $(BUILD)/share/bulkhead/demo/%: demo/%
 	@install -D -m 644 $< $@
 
-PROGRAMS += $(if $(wildcard client/cli/serve.c),$(BUILD)/bin/bulkhead) $(BUILD)/lib/libbulkhead.so $(BUILD)/lib/pkgconfig/bulkhead.pc \
+PROGRAMS += $(BUILD)/bin/bulkhead $(BUILD)/lib/libbulkhead.so $(BUILD)/lib/pkgconfig/bulkhead.pc \
             $(BUILD)/include/bulkhead.h \
             $(patsubst %,$(BUILD)/share/bulkhead/%,$(shell find demo -type f 2>/dev/null))
 

@@ -56,8 +56,9 @@ static void show_times(const json_t *report)
         show("%-22s %10.1f %10.1f %10.1f", rows[i][1], number_at(times, "median"),
              number_at(times, "min"), number_at(times, "max"));
     }
-    show("%-22s %10.1f  the device computing %.1f%% of the time", "a picture, queue full",
-         number_at(queue, "ms_per_picture"), 100 * number_at(queue, "busy_share"));
+    show("%-22s %10.1f", "a picture, queue full", number_at(queue, "ms_per_picture"));
+    if (json_is_number(json_object_get(queue, "busy_share")))
+        show("%-22s %9.1f%%", "  the card computing", 100 * number_at(queue, "busy_share"));
     show("%-22s %10.1f", "first picture", number_at(report, "first_picture_ms"));
     show("%-22s %10.1f", "new length adds", number_at(report, "new_length_stall_ms"));
     show("%-22s %10.1f", "new size adds", number_at(report, "new_size_stall_ms"));

@@ -1,13 +1,14 @@
 #include "client/cli/link.h"
 
+#include <signal.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/cli/child.h"
 #include "client/cli/terminal.h"
 #include "client/orchestrator/flags.h"
 #include "proto/endpoint.h"
+
+enum { STOP_MS = 15000 };
 
 const struct option link_options[] = {
     { "--connect", "ENDPOINT", "use the running server at ipc://PATH, or at \"default\"" },
@@ -51,14 +52,14 @@ static enum status check_unused_flags(const struct arguments *arguments, struct 
 }
 
 static enum status start_server(const struct arguments *arguments, const char *endpoint,
-                                pid_t *server, struct error *err)
+                                struct process *server, struct error *err)
 {
     const char **argv = pool_alloc(arguments->pool, 2 * arguments->count + 6, sizeof *argv);
     size_t count = 1;
 
     if (!argv)
         return fail_no_memory(err);
-    TRY(child_program("bulkhead", arguments->pool, &argv[0], err));
+    TRY(program_find("bulkhead", arguments->pool, &argv[0], err));
     argv[count++] = "serve";
     argv[count++] = "--private";
     argv[count++] = "--bind";
@@ -70,7 +71,7 @@ static enum status start_server(const struct arguments *arguments, const char *e
         if (given->for_server && serve_flag_find(given->name)->value)
             argv[count++] = given->value;
     }
-    return child_start(argv, STDERR_FILENO, server, err);
+    return process_start(&(struct launch){ .words = argv }, server, err);
 }
 
 enum status link_open(const struct arguments *arguments, struct link *link, struct error *err)
@@ -86,7 +87,8 @@ enum status link_open(const struct arguments *arguments, struct link *link, stru
     snprintf(name, sizeof name, "private-%d", getpid());
     TRY(endpoint_named(name, &endpoint, err));
     TRY(start_server(arguments, endpoint.text, &link->server, err));
-    enum status status = session_connect(endpoint.text, link->server, &link->client.session, err);
+    enum status status =
+        session_connect(endpoint.text, link->server.pid, &link->client.session, err);
     return status == ST_OK ? ST_OK : link_close(link, status, err);
 }
 
@@ -101,19 +103,34 @@ enum status link_status(struct link *link, struct pool *pool, const Bulkhead__St
     return ST_OK;
 }
 
+static struct process_news stop_server(struct process *server)
+{
+    struct process_news news = { .kind = PROCESS_UNCHANGED };
+
+    process_signal(server, SIGTERM);
+    process_signal(server, SIGCONT);
+    for (int waited_ms = 0; server->pid > 0 && waited_ms < STOP_MS; waited_ms++) {
+        usleep(1000);
+        news = process_check(server);
+    }
+    process_close(server);
+    return news;
+}
+
 enum status link_close(struct link *link, enum status result, struct error *err)
 {
     progress_clear();
     if (link->client.session)
         link->client.session->close(link->client.session);
-    int end = link->server ? child_stop(link->server) : 0;
-    *link = (struct link){ 0 };
-    if (result != ST_GONE || !end)
+    link->client.session = NULL;
+
+    struct process_news end = stop_server(&link->server);
+    if (result != ST_GONE || end.kind != PROCESS_ENDED || end.exit_code == 0)
         return result;
-    if (WIFSIGNALED(end))
-        return fail(err, ST_GONE, "the private server died: %s", strsignal(WTERMSIG(end)));
+    if (end.exit_code != EXIT_REFUSED)
+        return fail(err, ST_GONE, "the private server %s", end.how);
     *err->text = '\0'; /* it has said why */
-    return WEXITSTATUS(end) == 2 ? ST_INVALID : ST_GONE;
+    return ST_INVALID;
 }
 
 enum status link_fail(const bulkhead_error *error, struct error *err)

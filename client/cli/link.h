@@ -3,6 +3,7 @@
 
 #include "client/cli/arguments.h"
 #include "client/lib/internal.h"
+#include "client/orchestrator/process.h"
 
 /* --connect and --json. */
 extern const struct option link_options[];
@@ -10,7 +11,7 @@ extern const struct option link_options[];
 /* A zeroed one is closed. */
 struct link {
     struct bulkhead_client client;
-    pid_t server; /* a private one, or 0 */
+    struct process server; /* a private one, if its pid is not 0 */
 };
 
 /* Whether link_open() would use a server that someone else started. */

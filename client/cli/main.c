@@ -1,3 +1,4 @@
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -8,8 +9,10 @@
 
 enum { EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_BY_SIGNAL = 128 };
 
-static const struct command *const commands[] = { &generate_command, &status_command, &pull_command,
-                                                  &bench_command };
+static const struct command *const commands[] = {
+    &generate_command, &batch_command,  &status_command, &pull_command,   &inspect_command,
+    &decode_command,   &encode_command, &bench_command,  &doctor_command,
+};
 
 static void print_usage(FILE *out)
 {
@@ -60,6 +63,7 @@ int main(int argc, char **argv)
     }
     if (strcmp(argv[1], "serve") == 0)
         return command_serve(argc - 1, argv + 1);
+    signal(SIGCHLD, SIG_DFL); /* if it came to us ignored, no child's end could be seen */
     setvbuf(stdout, NULL, _IOLBF, 0);
     enum status status = run(argv[1], argc - 2, argv + 2, &pool, &err);
     pool_release(&pool);

@@ -218,7 +218,7 @@ static enum status measure_stalls(struct bench *bench, struct run *run, struct e
     return ST_OK;
 }
 
-static enum status measure_queue(struct bench *bench, size_t devices, struct error *err)
+static enum status measure_queue(struct bench *bench, size_t cards, struct error *err)
 {
     struct run runs[QUEUED_JOBS] = { 0 };
     size_t count = MIN(MAX(bench->settings->repeats, 2), QUEUED_JOBS);
@@ -237,9 +237,11 @@ static enum status measure_queue(struct bench *bench, size_t devices, struct err
     }
     TRY(status);
     double wall_ms = ended_ms - runs[0].submitted_ms;
+    /* CPU workers compute side by side, so only cards have a share. */
     note(bench, "queue",
-         json_pack("{s:i, s:f, s:f}", "jobs", (int)count, "ms_per_picture", wall_ms / (double)count,
-                   "busy_share", compute_ms / wall_ms / (double)devices));
+         json_pack("{s:i, s:f, s:o?}", "jobs", (int)count, "ms_per_picture",
+                   wall_ms / (double)count, "busy_share",
+                   cards ? json_real(compute_ms / wall_ms / (double)cards) : NULL));
     return ST_OK;
 }
 
@@ -290,7 +292,16 @@ static enum status measure_profile(struct bench *bench, struct run *run, struct 
     return ST_OK;
 }
 
-static enum status note_server(struct bench *bench, size_t *devices, struct error *err)
+static size_t count_cards(const Bulkhead__Status *status)
+{
+    size_t count = 0;
+
+    for (size_t i = 0; i < status->n_cards; i++)
+        count += status->cards[i]->held_bytes > 0;
+    return count;
+}
+
+static enum status note_server(struct bench *bench, size_t *cards, struct error *err)
 {
     const Bulkhead__Status *status;
     struct pool pool = { 0 };
@@ -299,7 +310,7 @@ static enum status note_server(struct bench *bench, size_t *devices, struct erro
     json_t *all = json_from_message(&status->base);
     note(bench, "workers", json_incref(json_object_get(all, "workers")));
     note(bench, "cards", json_incref(json_object_get(all, "cards")));
-    *devices = MAX(status->n_cards, 1);
+    *cards = count_cards(status);
     json_decref(all);
     pool_release(&pool);
     return ST_OK;
@@ -310,7 +321,7 @@ static enum status measure_all(struct bench *bench, struct run *first, struct ru
 {
     const struct bench_settings *settings = bench->settings;
     unsigned first_prompt = bench->prompts++;
-    size_t devices;
+    size_t cards;
 
     TRY(run_one(bench, first_prompt, settings->tokens, first, err));
     const Bulkhead__Outcome *outcome = first->job->outcome;
@@ -324,8 +335,8 @@ static enum status measure_all(struct bench *bench, struct run *first, struct ru
     note(bench, "first_picture_ms", json_real(first->ended_ms - settings->started_ms));
 
     TRY(measure_requests(bench, run, err));
-    TRY(note_server(bench, &devices, err));
-    TRY(measure_queue(bench, devices, err));
+    TRY(note_server(bench, &cards, err));
+    TRY(measure_queue(bench, cards, err));
     TRY(measure_stalls(bench, run, err));
     TRY(run_one(bench, first_prompt, settings->tokens, run, err));
     const struct image *before = &first->job->picture, *after = &run->job->picture;
@@ -341,7 +352,7 @@ enum status bench_measure(struct link *link, struct bench_settings *settings, js
                           struct error *err)
 {
     /* A running server may still hold the prompts of an earlier run. */
-    struct bench bench = { link,          settings, link->server ? 0 : (unsigned)clock_ms(),
+    struct bench bench = { link,          settings, link->server.pid ? 0 : (unsigned)clock_ms(),
                            json_object(), 0,        false };
     struct run first = { 0 }, run = { 0 };
 

@@ -175,7 +175,7 @@ static enum status run(struct runner *runner, struct error *err)
             settle_window(runner);
         TRY(submit_all(runner, err));
         /* A private server has the terminal until then, for a download's progress or an error. */
-        if (*latest.stage.text || !runner->link->server)
+        if (*latest.stage.text || !runner->link->server.pid)
             draw(runner, &latest);
         terminal_wait(REDRAW_MS);
         TRY(collect_all(runner, err));

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "client/cli/commands.h"
+#include "client/hub/hub.h"
 #include "client/orchestrator/process.h"
 #include "client/orchestrator/server.h"
 
@@ -15,15 +16,6 @@ static bool has_word(int argc, char **argv, const char *word)
         if (strcmp(argv[i], word) == 0)
             return true;
     return false;
-}
-
-static enum status as_given(const char *model, struct pool *pool, const char **path,
-                            struct error *err)
-{
-    (void)pool;
-    (void)err;
-    *path = model;
-    return ST_OK;
 }
 
 int command_serve(int argc, char **argv)
@@ -43,7 +35,7 @@ int command_serve(int argc, char **argv)
     if (private_server && (prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != parent))
         return EXIT_FAILURE;
 
-    enum status status = serve_options_parse(argc, argv, as_given, &options, &err);
+    enum status status = serve_options_parse(argc, argv, hub_resolve, &options, &err);
     if (status == ST_OK)
         status = server_run(&options, &err);
     pool_release(&options.pool);

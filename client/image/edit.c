@@ -13,7 +13,7 @@ static size_t pixel_count(const struct image *image)
     return (size_t)image->width * image->height;
 }
 
-static bool has_alpha_below(const struct image *image, int level)
+bool image_has_alpha_below(const struct image *image, int level)
 {
     for (size_t i = 0; image->channels == 4 && i < pixel_count(image); i++) {
         if (image->pixels[4 * i + 3] < level)
@@ -38,7 +38,7 @@ enum status image_to_rgb(const struct image *image, struct image *out, struct er
 
 enum status image_to_mask(const struct image *image, struct image *out, struct error *err)
 {
-    bool by_alpha = has_alpha_below(image, 128);
+    bool by_alpha = image_has_alpha_below(image, 128);
 
     TRY(image_create(image->width, image->height, 1, out, err));
     for (size_t i = 0; i < pixel_count(image); i++) {
@@ -215,8 +215,8 @@ static enum status fit(const struct image *image, const struct image *mask, uint
 {
     TRY(image_check_mask(image, mask, err));
     TRY(image_to_rgb(image, &out->image, err));
-    if (has_alpha_below(image, 255))
-        NOTE(out, "the image's transparent parts were put on white");
+    if (image_has_alpha_below(image, 255))
+        NOTE(out, IMAGE_FLATTENED_NOTE);
     if (mask)
         TRY(image_to_mask(mask, &out->mask, err));
     TRY(fit_size(out, width, height, err));

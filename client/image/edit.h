@@ -5,6 +5,10 @@
 
 #include "client/image/image.h"
 
+bool image_has_alpha_below(const struct image *image, int level);
+
+#define IMAGE_FLATTENED_NOTE "the image's transparent parts were put on white"
+
 /* Transparency is put on white. */
 enum status image_to_rgb(const struct image *image, struct image *out, struct error *err);
 

@@ -59,6 +59,8 @@ json_t *json_from_message(const ProtobufCMessage *message)
         json_t *value;
 
         if (field->type == PROTOBUF_C_TYPE_BYTES ||
+            (field->type == PROTOBUF_C_TYPE_ENUM && field->label != PROTOBUF_C_LABEL_REPEATED &&
+             !*(const int *)member) ||
             (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF && *(uint32_t *)quantifier != field->id))
             continue;
         if (field->label == PROTOBUF_C_LABEL_REPEATED)

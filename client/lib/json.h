@@ -7,7 +7,7 @@
 #include "base/error.h"
 
 /* Every field under its name in the schema, enums by their short names. Absent messages and oneof
- * members are left out, and so are bytes. NULL if memory runs out. */
+ * members are left out, and so are unspecified enums and bytes. NULL if memory runs out. */
 json_t *json_from_message(const ProtobufCMessage *message);
 
 /* One line, from malloc(); NULL if `value` is NULL or memory runs out. Takes the reference.

@@ -65,7 +65,8 @@ static bool real_from_text(const char *text, double *value)
     return read;
 }
 
-bool size_from_text(const char *text, uint32_t *width, uint32_t *height)
+/* Also as people write it: "1024 x 768", with a star or a multiplication sign. */
+static bool size_from_text(const char *text, uint32_t *width, uint32_t *height)
 {
     char first[11], between[4], second[11], extra;
     uint64_t across, down;

@@ -45,6 +45,3 @@ struct job_message {
 /* `fitted` is the request's images after image_fit(), or zeroed. Returns &out->job. */
 Bulkhead__Job *request_to_job(const struct bulkhead_request *request, const struct fitted *fitted,
                               struct job_message *out);
-
-/* "WxH", with "x", "X", "*" or a multiplication sign between. */
-bool size_from_text(const char *text, uint32_t *width, uint32_t *height);

@@ -1,7 +1,6 @@
 #include "client/orchestrator/host.h"
 
 #include <fcntl.h>
-#include <jansson.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +10,7 @@
 
 #include "client/orchestrator/process.h"
 
-enum status host_count_cards(const char *worker_program, unsigned *count, struct error *err)
+enum status host_survey(const char *worker_program, json_t **out, struct error *err)
 {
     const char *words[] = { worker_program, "--survey", NULL };
     struct launch launch = { .words = words, .captured = true, .without_secrets = true };
@@ -23,6 +22,15 @@ enum status host_count_cards(const char *worker_program, unsigned *count, struct
     process_close(&process);
     if (!survey)
         return fail(err, ST_IO, "%s --survey gave no list of cards", worker_program);
+    *out = survey;
+    return ST_OK;
+}
+
+enum status host_count_cards(const char *worker_program, unsigned *count, struct error *err)
+{
+    json_t *survey = NULL;
+
+    TRY(host_survey(worker_program, &survey, err));
     *count = json_array_size(json_object_get(survey, "cards"));
     json_decref(survey);
     return ST_OK;

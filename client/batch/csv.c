@@ -1,0 +1,158 @@
+/* CSV as spreadsheets export it, a record at a time, so that a bad one costs only itself. */
+#include <csv.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "client/batch/reader.h"
+
+enum {
+    MOST_TITLE_LINES = 100,
+    MOST_RECORD_LINES = 200,
+    NO_DELIMITER = 0x1f, /* a list of one column quotes no comma that is not its delimiter */
+};
+
+struct record {
+    struct pool pool;
+    struct piece cells[ROW_MAX_CELLS];
+    size_t count; /* up to the last cell that is not empty */
+    size_t seen;
+    bool ended, failed;
+};
+
+static void on_cell(void *text, size_t length, void *user)
+{
+    struct record *record = user;
+    size_t index = record->seen++;
+    char *copy = NULL;
+
+    if (length)
+        record->count = record->seen;
+    if (index >= ROW_MAX_CELLS)
+        return;
+    if (length && (copy = pool_alloc(&record->pool, length, 1)))
+        memcpy(copy, text, length);
+    record->failed |= length && !copy;
+    record->cells[index] = (struct piece){ copy, copy ? length : 0 };
+}
+
+static void on_end(int terminator, void *user)
+{
+    (void)terminator;
+    ((struct record *)user)->ended = true;
+}
+
+static bool parse_record(struct reader *reader, unsigned char delimiter, bool strict,
+                         struct record *record)
+{
+    struct csv_parser parser;
+    bool well_formed = true;
+
+    record->count = record->seen = 0;
+    record->ended = false;
+    csv_init(&parser, CSV_REPALL_NL | (strict ? CSV_STRICT : 0));
+    csv_set_delim(&parser, delimiter);
+    csv_set_blk_size(&parser, 64 * KIB);
+    for (int lines = strict ? MOST_RECORD_LINES : 1;
+         lines && well_formed && !record->ended && reader->at < reader->end; lines--) {
+        struct piece line = reader_take_line(reader);
+        well_formed =
+            csv_parse(&parser, line.text, line.length, on_cell, on_end, record) == line.length &&
+            csv_parse(&parser, "\n", 1, on_cell, on_end, record) == 1;
+    }
+    csv_free(&parser);
+    return record->ended;
+}
+
+/* Only a record with faultless quotes may span lines. Else a quote that was left open would
+ * swallow the rows after it. */
+static enum status read_record(struct reader *reader, unsigned char delimiter,
+                               struct record *record, struct error *err)
+{
+    struct reader start = *reader;
+
+    if (!parse_record(reader, delimiter, true, record)) {
+        *reader = start;
+        if (!parse_record(reader, delimiter, false, record))
+            return fail(err, ST_INVALID,
+                        "a quote is opened and not closed; write \"\" for one "
+                        "inside a quoted cell");
+    }
+    return record->failed ? fail_no_memory(err) : ST_OK;
+}
+
+/* The header, if the next record is one; out->count is 0 if not. */
+static enum status try_header(struct reader *reader, unsigned char delimiter,
+                              struct csv_header *out, struct error *err)
+{
+    struct record record = { 0 };
+    enum status status = read_record(reader, delimiter, &record, err);
+    bool has_prompt = false;
+
+    out->count = status == ST_OK ? MIN(record.count, ROW_MAX_CELLS) : 0;
+    out->delimiter = record.seen > 1 ? delimiter : NO_DELIMITER;
+    for (size_t i = 0; i < out->count && status == ST_OK; i++) {
+        if ((out->names[i] = cell_name(reader->pool, record.cells[i])))
+            has_prompt |= strcmp(out->names[i], "prompt") == 0;
+        else
+            status = fail_no_memory(err);
+    }
+    pool_release(&record.pool);
+    out->count = has_prompt ? out->count : 0;
+    return status == ST_INVALID ? ST_OK : status;
+}
+
+/* A title may be the word "Prompts" too, so a lone cell gives way to a wider header below it. */
+enum status csv_find_header(struct reader *reader, struct csv_header *out, struct error *err)
+{
+    static const char delimiters[] = ",;\t|";
+    struct reader line = *reader;
+    struct csv_header header;
+
+    out->count = 0;
+    while (out->count < 2 && line.at < line.end && line.line <= MOST_TITLE_LINES) {
+        for (const char *delimiter = delimiters; *delimiter; delimiter++) {
+            struct reader after = line;
+            TRY(try_header(&after, *delimiter, &header, err));
+            if (header.count > out->count) {
+                *out = header;
+                *reader = after;
+            }
+        }
+        reader_take_line(&line);
+    }
+    if (out->count)
+        return ST_OK;
+    return fail(err, ST_INVALID, "its first %d lines have no header with a column \"prompt\"",
+                MOST_TITLE_LINES);
+}
+
+static enum status add_cells(const struct record *record, const struct csv_header *header,
+                             struct pool *pool, struct draft_row *out, struct error *err)
+{
+    bool repeats_header = record->count == header->count; /* as in joined files */
+
+    if (record->count > header->count)
+        return fail(err, ST_INVALID,
+                    "the row has %zu cells but the header has %zu; put quotes around a cell that "
+                    "holds \"%c\"",
+                    record->count, header->count, header->delimiter);
+    for (size_t i = 0; repeats_header && i < record->count; i++) {
+        const char *name = cell_name(pool, record->cells[i]);
+        repeats_header = name && strcmp(name, header->names[i]) == 0;
+    }
+    for (size_t i = 0; !repeats_header && i < record->count; i++)
+        TRY(draft_add(out, pool, header->names[i], record->cells[i], err));
+    return ST_OK;
+}
+
+enum status csv_read_row(struct reader *reader, const struct csv_header *header,
+                         struct draft_row *out, struct error *err)
+{
+    struct record record = { 0 };
+    enum status status = read_record(reader, header->delimiter, &record, err);
+
+    if (status == ST_OK)
+        status = add_cells(&record, header, reader->pool, out, err);
+    pool_release(&record.pool);
+    return status;
+}

@@ -1,0 +1,42 @@
+/* A batch's list, as rows of named cells. Pure. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+#include "base/pool.h"
+
+enum { LIST_MAX_BYTES = 256 << 20, LIST_MAX_ROWS = 1000000 };
+
+enum list_format { LIST_LINES, LIST_JSON_LINES, LIST_CSV };
+
+/* A name is in lower case, with '_' between words and other tools' spellings made ours. A value is
+ * trimmed, not empty, and UTF-8. */
+struct cell {
+    const char *name, *value;
+};
+
+struct row {
+    size_t line; /* where it starts, from 1 */
+    struct cell *cells;
+    size_t cell_count;
+    const char *problem; /* if not NULL, why the row cannot be read */
+};
+
+/* Everything lives in the pool. Blank rows, and what stands above a CSV's header, are left out. */
+struct list {
+    struct row *rows;
+    size_t count;
+};
+
+/* By its extension; lines unless that says otherwise. */
+enum list_format list_format_of(const char *path);
+
+/* The text is UTF-8, or UTF-16 with a byte order mark. Fails only if no row could be read; a bad
+ * row has a `problem`. */
+enum status list_parse(const void *bytes, size_t length, enum list_format format, struct pool *pool,
+                       struct list *out, struct error *err);
+
+/* The row's first cell of this name, or NULL. */
+const char *row_value(const struct row *row, const char *name);

@@ -1,0 +1,253 @@
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "client/batch/tasks.h"
+#include "client/cli/commands.h"
+#include "client/cli/picture.h"
+#include "client/cli/runner.h"
+#include "client/cli/terminal.h"
+
+struct batch {
+    const struct arguments *arguments;
+    struct bulkhead_request shared, current;
+    struct batch_defaults defaults;
+    struct manifest manifest;
+    int quality;
+    bool json;
+
+    struct task **pending;
+    struct work work;
+    size_t skipped, made, failed, ended;
+};
+
+static enum status refuse_row(struct batch *batch, const struct task *task, const char *problem,
+                              struct error *err)
+{
+    batch->failed++;
+    say("%s: line %zu: %s", batch->arguments->operand, task->row->line, problem);
+    if (!batch->json)
+        return ST_OK;
+    return show_json(json_pack("{s:I, s:{s:s}}", "line", (json_int_t)task->row->line, "error",
+                               "message", problem),
+                     err);
+}
+
+static const struct bulkhead_request *request_row(void *user, size_t index)
+{
+    struct batch *batch = user;
+    const struct task *task = batch->pending[index];
+    char path[PATH_MAX];
+    struct error problem, err;
+
+    request_release(&batch->current);
+    if (task_request(task, &batch->defaults, &batch->current, &problem) == ST_OK &&
+        task_prepare_path(task, batch->manifest.folder, path, sizeof path, &problem) == ST_OK)
+        return &batch->current;
+    batch->ended++;
+    refuse_row(batch, task, problem.text, &err);
+    return NULL;
+}
+
+static enum status record(struct batch *batch, const struct task *task, bulkhead_job *job,
+                          struct error *err)
+{
+    json_t *report = picture_report(job, task->name);
+    enum status status =
+        json_object_set_new(report, "line", json_integer((json_int_t)task->row->line))
+            ? fail_no_memory(err)
+            : manifest_add(&batch->manifest, task->name, task->key, report, err);
+    char count[48], left[48] = "";
+
+    if (status == ST_OK && batch->json)
+        return show_json(report, err);
+    json_decref(report);
+    TRY(status);
+    snprintf(count, sizeof count, "[%zu/%zu] ", batch->ended, batch->work.count);
+    if (batch->work.left_ms > 0)
+        snprintf(left, sizeof left, "  %s left", phrase_of_ms(batch->work.left_ms).text);
+    picture_show(job, count, task->name, left);
+    return ST_OK;
+}
+
+/* A lost server or a full disk would fail every later row too, so they end the run. */
+static enum status finish_row(void *user, size_t index, bulkhead_job *job,
+                              const bulkhead_error *error, struct error *err)
+{
+    struct batch *batch = user;
+    const struct task *task = batch->pending[index];
+    char place[32], path[PATH_MAX];
+    bulkhead_error unsaved;
+
+    batch->ended++;
+    snprintf(place, sizeof place, "line %zu: ", task->row->line);
+    if (job)
+        picture_warn(job, place, true);
+    if (error)
+        return error->code == BULKHEAD_UNAVAILABLE ? link_fail(error, err)
+                                                   : refuse_row(batch, task, error->message, err);
+    snprintf(path, sizeof path, "%s/%s", batch->manifest.folder, task->name);
+    if (bulkhead_job_save(job, path, batch->quality, &unsaved))
+        return link_fail(&unsaved, err);
+    batch->made++;
+    return record(batch, task, job, err);
+}
+
+static enum status read_list(const struct arguments *arguments, struct list *list,
+                             struct error *err)
+{
+    static const char *const formats[] = { "lines", "jsonl", "csv" };
+    const char *path = arguments->operand, *named = argument(arguments, "--format");
+    size_t format = named ? 0 : list_format_of(path);
+    struct bytes file;
+
+    while (named && format < COUNT_OF(formats) && strcmp(named, formats[format]) != 0)
+        format++;
+    if (format == COUNT_OF(formats))
+        return fail(err, ST_INVALID, "--format must be lines, jsonl or csv, not \"%.60s\"", named);
+    if (file_read(strcmp(path, "-") == 0 ? "/dev/stdin" : path, LIST_MAX_BYTES, &file, err))
+        return ST_INVALID;
+    enum status status = list_parse(file.data, file.length, format, arguments->pool, list, err);
+    free(file.data);
+    return status == ST_OK ? ST_OK : fail(err, status, "cannot read %s: %s", path, err->text);
+}
+
+static void warn_of_unknown_columns(const struct list *list)
+{
+    enum { MOST_WARNINGS = 20 };
+    const char *seen[MOST_WARNINGS];
+    size_t count = 0;
+
+    for (const struct row *row = list->rows; row < list->rows + list->count; row++) {
+        for (size_t i = 0; i < row->cell_count && count < MOST_WARNINGS; i++) {
+            const char *name = row->cells[i].name;
+            bool quiet = column_is_known(name);
+            for (size_t k = 0; k < count && !quiet; k++)
+                quiet = strcmp(seen[k], name) == 0;
+            if (!quiet)
+                say("warning: line %zu: \"%s\" is no setting, and is ignored in every row",
+                    row->line, seen[count++] = name);
+        }
+    }
+}
+
+/* The flags outside a request that decide a file's content. */
+static const char *identity_of(const struct arguments *arguments, const char *extension)
+{
+    static const char *const flags[] = { "--model", "--dit",       "--text-encoder",
+                                         "--vae",   "--tokenizer", "--quality" };
+    const char *identity = extension;
+
+    for (size_t k = 0; k < COUNT_OF(flags); k++) {
+        for (size_t i = 0; identity && i < arguments->count; i++) {
+            const struct given *given = &arguments->given[i];
+            int length = (int)strlen(given->value) - text_ends_with(given->value, "/");
+            if (strcmp(given->name, flags[k]) == 0 && strcmp(given->value, "demo") != 0)
+                identity = pool_printf(arguments->pool, "%s %s=%.*s", identity, flags[k], length,
+                                       given->value);
+        }
+    }
+    return identity;
+}
+
+static enum status read_flags(struct batch *batch, struct error *err)
+{
+    const struct arguments *arguments = batch->arguments;
+    const char *type = argument(arguments, "--type"), *output = argument(arguments, "--output");
+
+    if (!output || !*output)
+        return fail(err, ST_INVALID, "-o is needed, to name the folder for the pictures");
+    type = type ? type : "png";
+    if (strcmp(type, "png") != 0 && strcmp(type, "jpg") != 0 && strcmp(type, "webp") != 0)
+        return fail(err, ST_INVALID, "--type must be png, jpg or webp, not \"%.60s\"", type);
+    TRY(picture_quality(arguments, &batch->quality, err));
+    TRY(picture_request(arguments, &batch->shared, err));
+    batch->defaults = (struct batch_defaults){ .request = &batch->shared,
+                                               .image = argument(arguments, "--image"),
+                                               .mask = argument(arguments, "--mask"),
+                                               .list_path = arguments->operand,
+                                               .extension = type,
+                                               .identity = identity_of(arguments, type) };
+    return batch->defaults.identity ? ST_OK : fail_no_memory(err);
+}
+
+static enum status plan_batch(struct batch *batch, struct error *err)
+{
+    struct pool *pool = batch->arguments->pool;
+    struct list list = { 0 };
+    struct task *tasks;
+
+    TRY(read_flags(batch, err));
+    TRY(read_list(batch->arguments, &list, err));
+    TRY(manifest_open(argument(batch->arguments, "--output"), &batch->manifest, err));
+    warn_of_unknown_columns(&list);
+    TRY(tasks_plan(&list, &batch->defaults, &batch->manifest, pool, &tasks, err));
+    if (!(batch->pending = pool_alloc(pool, list.count, sizeof *batch->pending)))
+        return fail_no_memory(err);
+    for (struct task *task = tasks; task < tasks + list.count; task++) {
+        if (task->problem)
+            TRY(refuse_row(batch, task, task->problem, err));
+        else if (task->done)
+            batch->skipped++;
+        else
+            batch->pending[batch->work.count++] = task;
+    }
+    return ST_OK;
+}
+
+static enum status run_batch(struct batch *batch, struct error *err)
+{
+    enum status status = ST_OK;
+    struct link link;
+
+    TRY(plan_batch(batch, err));
+    if (batch->work.count) {
+        TRY(link_open(batch->arguments, &link, err));
+        status = link_close(&link, run_work(&link, &batch->work, err), err);
+    }
+    if (status != ST_OK && batch->made)
+        say("stopped after %zu of %zu pictures; the same command will do the rest", batch->made,
+            batch->work.count);
+    TRY(status);
+    if (!batch->json)
+        show("%zu made, %zu already there, %zu failed", batch->made, batch->skipped, batch->failed);
+    return batch->failed ? fail(err, ST_IO, "%s", "") : ST_OK;
+}
+
+static enum status batch(const struct arguments *arguments, struct error *err)
+{
+    struct batch state = {
+        .arguments = arguments,
+        .json = argument(arguments, "--json") != NULL,
+        .work = { .patient = true, .user = &state, .request = request_row, .finish = finish_row },
+    };
+
+    request_init(&state.shared);
+    request_init(&state.current);
+    enum status status = run_batch(&state, err);
+    request_release(&state.shared);
+    request_release(&state.current);
+    manifest_close(&state.manifest);
+    return status;
+}
+
+static const struct option options[] = {
+    { "--output", "FOLDER", "where the pictures and manifest.jsonl go" },
+    { "--format", "FORMAT", "lines, jsonl or csv (default: by FILE's extension, else lines)" },
+    { "--type", "TYPE", "png (the default), jpg or webp, for names without an extension" },
+    { 0 },
+};
+
+const struct command batch_command = {
+    .name = "batch",
+    .operand = "FILE",
+    .summary = "Render a list of prompts; run again, do only what is missing",
+    .details =
+        "FILE, or - for standard input, has a prompt a line, or is JSON Lines or CSV with a\n"
+        "header. Columns are prompt, name, and the picture's options below, which are the\n"
+        "defaults for every row.\n",
+    .options = { options, picture_options, link_options },
+    .serves = true,
+    .run = batch,
+};

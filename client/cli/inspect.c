@@ -1,0 +1,47 @@
+/* Only a worker can open a model, so this command resolves names and becomes one. */
+#include <string.h>
+#include <unistd.h>
+
+#include "client/cli/commands.h"
+#include "client/hub/hub.h"
+#include "client/orchestrator/process.h"
+
+static enum status inspect(const struct arguments *arguments, struct error *err)
+{
+    const char **words = pool_alloc(arguments->pool, 2 * arguments->count + 5, sizeof *words);
+    size_t count = 1;
+
+    if (!words)
+        return fail_no_memory(err);
+    TRY(program_find("bulkhead-worker", arguments->pool, &words[0], err));
+    words[count++] = "--inspect";
+    words[count++] = "--model";
+    TRY(hub_resolve(arguments->operand, arguments->pool, &words[count++], err));
+    for (size_t i = 0; i < arguments->count; i++) {
+        const struct given *given = &arguments->given[i];
+        words[count++] = given->name;
+        if (strcmp(given->name, "--json") != 0)
+            TRY(hub_resolve(given->value, arguments->pool, &words[count++], err));
+    }
+    execv(words[0], (char *const *)words);
+    return fail(err, ST_IO, "cannot run %s: %m", words[0]);
+}
+
+static const struct option options[] = {
+    { "--size", "WxH", "the picture whose need of memory is told (default: the model's)" },
+    { "--dit", "FILE", "a DiT to inspect in place of the model's" },
+    { "--text-encoder", "FILE", "a text encoder, likewise" },
+    { "--vae", "FILE", "an autoencoder, likewise" },
+    { "--tokenizer", "FILE", "a tokenizer, likewise" },
+    { "--json", NULL, "print JSON" },
+    { 0 },
+};
+
+const struct command inspect_command = {
+    .name = "inspect",
+    .operand = "MODEL",
+    .summary = "Tell what a model is, whether it is whole, and the memory it needs",
+    .details = "MODEL is a folder, a single file, a hub name or demo.\n",
+    .options = { options },
+    .run = inspect,
+};
