@@ -157,7 +157,7 @@ static void check_what_fits(struct examination *exam)
     } models[] = {
         { "Z-Image", 22, 13, 19 },
         { "Lumina 2", 13, 7, 10 },
-        { "Qwen-Image", 56, 40, 52 },
+        { "Qwen-Image", 54, 40, 52 },
     };
     double card = (double)exam->largest_card_bytes / (double)GIB;
     double host = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE) / (double)GIB;

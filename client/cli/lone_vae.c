@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "client/cli/terminal.h"
 #include "client/hub/hub.h"
+#include "client/orchestrator/host.h"
 #include "proto/wire.h"
 
 enum { POLL_MS = 50, GPU_SILENCE_MS = 120000, MOST_WORDS = 24 };
@@ -143,14 +144,28 @@ static enum status fall_back(struct lone_vae *vae, enum status status, struct er
     return start_worker(vae, err);
 }
 
+/* Asking first spares the user a worker's own report that it has no driver. */
+static enum status start_on_first_card(struct lone_vae *vae, struct error *err)
+{
+    const char *program;
+    json_t *survey;
+
+    TRY(program_find("bulkhead-worker", &vae->pool, &program, err));
+    TRY(host_survey(program, &survey, err));
+    const char *problem = json_string_value(json_object_get(survey, "problem"));
+    enum status status = problem ? fail(err, ST_GONE, "%s", problem) : start_worker(vae, err);
+    json_decref(survey);
+    return status;
+}
+
 enum status lone_vae_open(const struct arguments *arguments, struct lone_vae *vae,
                           struct error *err)
 {
     const char *model = argument(arguments, "--model"), *vram = argument(arguments, "--vram");
     const char *device = argument(arguments, "--device");
+    bool chosen = device && strcmp(device, "auto") != 0;
 
-    *vae = (struct lone_vae){ .arguments = arguments,
-                              .device = device && strcmp(device, "auto") != 0 ? device : "cuda:0" };
+    *vae = (struct lone_vae){ .arguments = arguments, .device = chosen ? device : "cuda:0" };
     if (!model)
         return fail(err, ST_INVALID, "--model is needed, to name the autoencoder");
     if (vram && (!text_to_bytes(vram, &vae->grant_bytes) || !vae->grant_bytes))
@@ -160,7 +175,7 @@ enum status lone_vae_open(const struct arguments *arguments, struct lone_vae *va
     TRY(instance_open(&vae->instance, err));
     if (!(vae->warnings = json_array()) || !(vae->context = zmq_ctx_new()))
         return fail_no_memory(err);
-    return fall_back(vae, start_worker(vae, err), err);
+    return fall_back(vae, (chosen ? start_worker : start_on_first_card)(vae, err), err);
 }
 
 void lone_vae_close(struct lone_vae *vae)

@@ -307,7 +307,7 @@ static enum status note_server(struct bench *bench, size_t *cards, struct error 
     struct pool pool = { 0 };
 
     TRY(link_status(bench->link, &pool, &status, err));
-    json_t *all = json_from_message(&status->base);
+    json_t *all = json_from_status(status);
     note(bench, "workers", json_incref(json_object_get(all, "workers")));
     note(bench, "cards", json_incref(json_object_get(all, "cards")));
     *cards = count_cards(status);

@@ -57,7 +57,7 @@ static enum status ask_status(const struct arguments *arguments, struct error *e
     TRY(link_close(&link, link_status(&link, &pool, &status, err), err));
     enum status result = ST_OK;
     if (argument(arguments, "--json"))
-        result = show_json(json_from_message(&status->base), err);
+        result = show_json(json_from_status(status), err);
     else
         show_status(status);
     pool_release(&pool);

@@ -76,7 +76,7 @@ bulkhead_code bulkhead_status(bulkhead_client *client, char **json, bulkhead_err
                                      &pool, &reply, &err);
 
     *json = NULL;
-    if (status == ST_OK && !(*json = json_to_line(json_from_message(&reply->status->base))))
+    if (status == ST_OK && !(*json = json_to_line(json_from_status(reply->status))))
         status = fail_no_memory(&err);
     pool_release(&pool);
     return code_from(status, &err, error);

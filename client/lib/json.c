@@ -77,6 +77,25 @@ json_t *json_from_message(const ProtobufCMessage *message)
     return object;
 }
 
+json_t *json_from_status(const Bulkhead__Status *status)
+{
+    json_t *object = json_from_message(&status->base);
+    int failed = json_object_update_new(object, json_pack("{s:[], s:[]}", "workers", "standby"));
+
+    for (size_t i = 0; i < status->n_workers; i++) {
+        const Bulkhead__WorkerStatus *worker = status->workers[i];
+        json_t *entry = json_from_message(&worker->base);
+        const char *list = strcmp(worker->state, "standby") == 0 ? "standby" : "workers";
+        if (!worker->pid)
+            failed |= json_object_set_new(entry, "pid", json_null());
+        failed |= json_array_append_new(json_object_get(object, list), entry);
+    }
+    if (!failed)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
 /* *text, once `file` is closed; NULL if any write to it failed. */
 static char *close_stream(FILE *file, char **text)
 {

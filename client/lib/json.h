@@ -2,13 +2,17 @@
 #pragma once
 
 #include <jansson.h>
-#include <protobuf-c/protobuf-c.h>
 
 #include "base/error.h"
+#include "proto/job.pb-c.h"
 
 /* Every field under its name in the schema, enums by their short names. Absent messages and oneof
  * members are left out, and so are unspecified enums and bytes. NULL if memory runs out. */
 json_t *json_from_message(const ProtobufCMessage *message);
+
+/* The same, but safe for scripts that signal workers, since kill(0) hits their own group: workers
+ * on standby are listed apart, and one with no process has a pid of null. */
+json_t *json_from_status(const Bulkhead__Status *status);
 
 /* One line, from malloc(); NULL if `value` is NULL or memory runs out. Takes the reference.
  * Jansson's integers are signed: a "seed" holds its 64 bits in one, and is printed unsigned. */

@@ -6,12 +6,17 @@ rm -rf "$folder" "$folder.tar.gz"
 # A unit needs one fixed place; it names the one that the manual suggests.
 "$(dirname "$0")/install.sh" "$1" "$folder" ""
 sed -i 's|^ExecStart=|&/opt/bulkhead|' "$folder/lib/systemd/system/bulkhead.service"
-strip --strip-debug "$folder"/bin/* "$folder/lib/libbulkhead.so"
+each_binary() {
+    find "$folder" -type f \( -path '*/bin/bulkhead*' -o -path '*/libexec/bulkhead*' \
+        -o -name 'libbulkhead.so*' \) -exec "$@" {} +
+}
+each_binary strip --strip-debug
 
 # The C and C++ runtimes are the host's: NVIDIA's libraries may need newer ones than ours.
 hosts_own='/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s))\.so'
-ldd "$folder"/bin/* "$folder/lib/libbulkhead.so" | awk '$2 == "=>" { print $3 }' | sort -u |
+each_binary ldd | awk '$2 == "=>" { print $3 }' | sort -u |
     grep -Ev "$hosts_own" | while read -r library; do
+    # ldd may already see the copy, through the programs' rpath.
     [ "$library" -ef "$folder/lib/$(basename "$library")" ] && continue
     install -m 644 "$library" "$folder/lib"
     package=$(dpkg-query -S "*/$(basename "$library")" 2>/dev/null | sed 's/:.*//; q')

@@ -8,6 +8,7 @@ root=$2$3
 here=$(dirname "$0")
 
 install -D -m 755 -t "$root/bin" "$build"/bin/bulkhead*
+[ ! -d "$build/libexec" ] || install -D -m 755 -t "$root/libexec" "$build"/libexec/bulkhead-*
 library=$(readlink -f "$build/lib/libbulkhead.so")
 soname=$(readlink "$build/lib/libbulkhead.so")
 install -D -m 644 -t "$root/lib" "$library"
