@@ -21,7 +21,8 @@ rm -rf "$root/share/bulkhead/demo"
 install -D -m 644 -t "$root/share/bulkhead/proto" proto/*.proto
 cp -R --no-preserve=mode "$build/share/bulkhead/." "$root/share/bulkhead"
 install -D -m 644 -t "$root/share/man/man1" "$here/bulkhead.1"
-install -D -m 644 -t "$root/share/doc/bulkhead" README.md
+mkdir -p "$root/share/doc/bulkhead"
+[ ! -f README.md ] || cp README.md "$root/share/doc/bulkhead"
 cp -R --no-preserve=mode docs "$root/share/doc/bulkhead"
 
 mkdir -p "$root/lib/systemd/system"
