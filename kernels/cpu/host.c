@@ -126,13 +126,18 @@ uint64_t host_available_bytes(const char *root)
 }
 
 #ifdef __x86_64__
+static bool has_amx(void)
+{
+    enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24 };
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX_BF16) && (d & AMX_TILE);
+}
+
 /* Linux lends the tile registers only to a process that asks. */
 static bool amx_granted(void)
 {
-    enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX_BF16) && (d & AMX_TILE) &&
-           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 #endif
 
@@ -144,12 +149,15 @@ int cpu_kernel_sets(const struct cpu_kernels *sets[CPU_MAX_KERNEL_SETS])
     bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
-    if (bf16 && amx_granted())
+    bool amx = bf16 && has_amx();
+    if (amx && amx_granted())
         sets[count++] = &cpu_amx;
-    if (bf16)
+    if (bf16 && !amx)
         sets[count++] = &cpu_avx512_bf16;
     if (avx512)
         sets[count++] = &cpu_avx512;
+    if (amx) /* these processors multiply bf16 vectors more slowly than f32 ones */
+        sets[count++] = &cpu_avx512_bf16;
     if (avx2)
         sets[count++] = &cpu_avx2;
 #endif
