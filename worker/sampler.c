@@ -67,7 +67,7 @@ static enum status find_way(struct sampler *s, bool guided, struct way *way, str
         (struct dit_shape){ update.height, update.width, 1 + (guided && !way->shared), { 0 } };
     for (int i = 0; i < way->shape.prompts; i++) {
         int prompt = way->first_prompt + i, tokens = embedding(s, prompt)->shape[0];
-        way->shape.tokens[i] = tokens;
+        way->shape.tokens[prompt] = tokens;
         TRY(programs_find(s->call->programs, caption_recipe(s->dit, tokens), &s->caption[prompt],
                           err));
     }
@@ -130,7 +130,7 @@ static enum status prepare_way(struct sampler *s, const struct way *way, struct 
     for (int i = 0; i < way->shape.prompts; i++) {
         int prompt = way->first_prompt + i;
         TRY(run_caption(s, prompt, err));
-        TRY(call_copy(s->call, way->forward, FORWARD_CAPTION + i, s->caption[prompt],
+        TRY(call_copy(s->call, way->forward, FORWARD_CAPTION + prompt, s->caption[prompt],
                       CAPTION_TOKENS, err));
     }
     TRY(call_floats(s->call, port_values(way->forward, FORWARD_ROPE), &table, err));

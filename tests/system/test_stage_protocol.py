@@ -239,11 +239,15 @@ def test_the_last_checkpoint_and_estimate_are_the_result(start, denoise):
     assert np.array_equal(values_of(last.estimate), latent)
 
 
+@pytest.mark.parametrize("family", ["z-image", "lumina2", "qwen-image"])
 @pytest.mark.parametrize("truncation", [None, 0.3])
-def test_two_halves_give_the_whole(start, denoise, truncation):
-    workers = start("dit"), start("dit")
+def test_two_halves_give_the_whole(start, denoise, family, truncation):
+    workers = [start("dit", DATA / "models" / family) for _ in range(2)]
+    embeddings = load_file(DATA / "expected" / f"{family}-negative.safetensors")
+    prompts = {name: SharedTensor.from_array(embeddings[name]) for name in ("prompt", "negative")}
     names = [worker.fresh() for worker in workers]
     settings = {"steps": 6, "guidance": 3, "truncation": truncation}
+    settings |= {name: tensor.message for name, tensor in prompts.items()}
     for i, worker in enumerate(workers):
         half = pb.GuidanceHalf(negative=bool(i), own_segment=names[i], peer_segment=names[1 - i])
         worker.start(denoise=denoise(**settings, half=half))

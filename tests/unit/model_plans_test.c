@@ -62,8 +62,9 @@ static struct plan forward_plan(const struct caps *caps, int side, int prompts)
 {
     struct plan plan;
 
-    m->dit->record_forward(m->dit, begin(&plan, caps),
-                           &(struct dit_shape){ side / 8, side / 8, prompts, { 45, 8 } });
+    m->dit->record_forward(
+        m->dit, begin(&plan, caps),
+        &(struct dit_shape){ side / 8, side / 8, prompts, { 45, prompts == 2 ? 8 : 0 } });
     return finish(&plan);
 }
 

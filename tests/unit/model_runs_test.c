@@ -128,12 +128,18 @@ static void check_pair(struct executor *cpu, const struct dit *dit, struct dit_s
 
     forward(cpu, dit, pair, both);
     for (int i = 0; i < 2; i++) {
-        struct dit_shape single = { pair.height, pair.width, 1, { pair.tokens[i] } };
-        float *alone[PLAN_MAX_PORTS] = { [FORWARD_LATENT] = both[FORWARD_LATENT],
-                                         [FORWARD_MODULATION] = both[FORWARD_MODULATION],
-                                         [FORWARD_CAPTION] = both[FORWARD_CAPTION + i] };
-        forward(cpu, dit, single, alone);
-        assert_true(largest_difference(alone[FORWARD_OUTPUT], outputs[i], count) < 1e-4);
+        /* In its own place a prompt gives the same bytes, and in the other the same but for
+         * rounding. */
+        for (int place = 0; place < 2; place++) {
+            struct dit_shape single = { pair.height, pair.width, 1, { 0 } };
+            float *alone[PLAN_MAX_PORTS] = { [FORWARD_LATENT] = both[FORWARD_LATENT],
+                                             [FORWARD_MODULATION] = both[FORWARD_MODULATION] };
+            single.tokens[place] = pair.tokens[i];
+            alone[FORWARD_CAPTION + place] = both[FORWARD_CAPTION + i];
+            forward(cpu, dit, single, alone);
+            assert_true(largest_difference(alone[FORWARD_OUTPUT], outputs[i], count) <=
+                        (place == i ? 0 : 1e-4));
+        }
     }
     assert_true(largest_difference(outputs[0], outputs[1], count) > 1e-2);
 }

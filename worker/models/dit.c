@@ -61,7 +61,7 @@ struct dit_rows dit_rows(const struct dit_shape *shape, int multiple)
 
     rows.image = round_up(rows.patches, multiple);
     rows.images = shape->prompts * rows.image;
-    for (int i = 0; i < shape->prompts; i++)
+    for (int i = 0; i < 2; i++)
         rows.caption[i] = round_up(shape->tokens[i], multiple);
     rows.total = rows.caption[0] + rows.images + rows.caption[1];
     rows.split = shape->prompts == 2 ? rows.caption[0] + rows.image : 0;

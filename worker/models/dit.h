@@ -14,7 +14,7 @@ struct dit *qwen_image_load(struct loader *l);
  * prompt's rows together and also the two images'. */
 struct dit_rows {
     int patches;
-    int image, caption[2]; /* filled up to the family's multiple; caption[1] may be 0 */
+    int image, caption[2]; /* filled up to the family's multiple; a caption may be 0 */
     int images;            /* of both prompts */
     int total;
     int split; /* the second prompt's first row, or 0 */

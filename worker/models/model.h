@@ -44,7 +44,9 @@ void text_encoder_inputs(const struct text_encoder *encoder, const int32_t *ids,
 
 /* ---- Diffusion transformers ---- */
 
-/* One forward pass: a latent under one prompt, or under two for guidance. */
+/* One forward pass: a latent under one prompt, or under two for guidance. A prompt that is left
+ * out has 0 tokens. Run alone in its own place, either prompt gets the same arithmetic as in the
+ * pair, down to the order of each sum. */
 struct dit_shape {
     int height, width; /* of the latent; even */
     int prompts;       /* 1 or 2 */
@@ -89,7 +91,7 @@ enum {
     FORWARD_MODULATION, /* one row of TIME_MODULATION */
     FORWARD_ROPE,       /* from dit->forward_rope() */
     FORWARD_CAPTION,    /* CAPTION_TOKENS; the second prompt's at FORWARD_CAPTION + 1 */
-    FORWARD_OUTPUT = FORWARD_CAPTION + 2, /* out: as FORWARD_LATENT; the second prompt's at + 1 */
+    FORWARD_OUTPUT = FORWARD_CAPTION + 2, /* out: as FORWARD_LATENT; a pair's second at + 1 */
 };
 
 struct dit {

@@ -97,8 +97,8 @@ static void record_forward(const struct dit *dit, struct plan *p, const struct d
         op_linear(p, dit_patches_in(dit, p, shape, PATCH_CORNER_CHANNEL), model->patch_embedder);
     x = pad_rows(p, x, model->image_pad, rows.image);
 
-    /* The caption's length moves all patches alike, which rope cannot see. So one refined image
-     * serves both prompts, unless it has pad tokens: those stay at the origin. */
+    /* One refined image serves both prompts, unless it has pad tokens, whose position depends on
+     * the caption's length. */
     bool refine_twice =
         rows.split && rows.image > rows.patches && rows.caption[0] != rows.caption[1];
     if (refine_twice)
@@ -128,10 +128,11 @@ static void time_features(const struct dit *dit, float sigma, float *row)
     time_sinusoids((1 - sigma) * ((const struct nextdit *)dit)->design.time_scale, row);
 }
 
+/* Rope sees only differences of position. The reference counts the first axis from the caption's
+ * start; here the image is at 0, so that its rows of the table are the same for every prompt. */
 static float *caption_positions(const struct nextdit_design *d, int rows, float *table)
 {
-    return rope_line(&d->axes, table, rows, (int[ROPE_AXES]){ d->first_position },
-                     (int[ROPE_AXES]){ 1 });
+    return rope_line(&d->axes, table, rows, (int[ROPE_AXES]){ -rows }, (int[ROPE_AXES]){ 1 });
 }
 
 static void caption_rope(const struct dit *dit, int tokens, float *table)
@@ -143,15 +144,17 @@ static void caption_rope(const struct dit *dit, int tokens, float *table)
 
 static void forward_rope(const struct dit *dit, const struct dit_shape *shape, float *table)
 {
-    static const int origin[ROPE_AXES];
+    static const int zero[ROPE_AXES];
     const struct nextdit_design *d = &((const struct nextdit *)dit)->design;
     struct dit_rows rows = dit_rows(shape, d->pad_multiple);
 
     table = caption_positions(d, rows.caption[0], table);
-    for (int i = 0; i < shape->prompts; i++) {
-        table = rope_grid(&d->axes, table, shape->height / 2, shape->width / 2,
-                          (int[ROPE_AXES]){ d->first_position + rows.caption[i] });
-        table = rope_line(&d->axes, table, rows.image - rows.patches, origin, origin);
+    for (int i = 0; i < 2; i++) {
+        int pad_position[ROPE_AXES] = { -rows.caption[i] - d->first_position };
+        if (!rows.caption[i])
+            continue;
+        table = rope_grid(&d->axes, table, shape->height / 2, shape->width / 2, zero);
+        table = rope_line(&d->axes, table, rows.image - rows.patches, pad_position, zero);
     }
     caption_positions(d, rows.caption[1], table);
 }

@@ -23,7 +23,7 @@ struct nextdit_design {
     int time_middle, time_width;
     float time_scale;   /* time is this times 1 - sigma */
     bool time_act;      /* the layers' modulation reads the time vector after a SiLU */
-    int first_position; /* of the caption; the image's follows its last */
+    int first_position; /* of the caption, after which comes the image; image pads are at 0 */
     int pad_multiple;   /* learned tokens fill the caption and the image up to this; 1 for none */
 };
 

@@ -64,8 +64,6 @@ static void record_caption(const struct dit *dit, struct plan *p, int tokens)
 /* From the streams to the order of dit_rows. With two prompts only the text is copied. */
 static val interleave(struct plan *p, const struct dit_rows *rows, const val x[STREAMS])
 {
-    if (!rows->split)
-        return op_join_rows(p, (val[]){ x[TEXT], x[IMAGE] }, 2);
     val parts[] = { view_rows(p, x[TEXT], 0, rows->caption[0]), x[IMAGE],
                     view_rows(p, x[TEXT], rows->caption[0], rows->caption[1]) };
     return op_join_rows(p, parts, 3);
@@ -73,12 +71,11 @@ static val interleave(struct plan *p, const struct dit_rows *rows, const val x[S
 
 static void separate(struct plan *p, const struct dit_rows *rows, val joint, val x[STREAMS])
 {
-    x[TEXT] = view_rows(p, joint, 0, rows->caption[0]);
+    val text[] = { view_rows(p, joint, 0, rows->caption[0]),
+                   view_rows(p, joint, rows->caption[0] + rows->images, rows->caption[1]) };
+
+    x[TEXT] = rows->split ? op_join_rows(p, text, 2) : text[rows->caption[1] > 0];
     x[IMAGE] = view_rows(p, joint, rows->caption[0], rows->images);
-    if (rows->split) {
-        val second = view_rows(p, joint, rows->caption[0] + rows->images, rows->caption[1]);
-        x[TEXT] = op_join_rows(p, (val[]){ x[TEXT], second }, 2);
-    }
 }
 
 static val modulate(struct plan *p, val x, val scale, val shift)
@@ -132,7 +129,7 @@ static void record_forward(const struct dit *dit, struct plan *p, const struct d
     x[IMAGE] = op_linear(p, patches, model->patch_embedder);
     for (int i = 0; i < 2; i++)
         captions[i] = dit_caption_in(p, i, rows.caption[i], width);
-    x[TEXT] = op_join_rows(p, captions, shape->prompts);
+    x[TEXT] = op_join_rows(p, captions, 2);
 
     for (int i = 0; i < model->layer_count; i++)
         record_layer(p, &model->layers[i], &rows, rope,
@@ -159,7 +156,7 @@ static void forward_rope(const struct dit *dit, const struct dit_shape *shape, f
     for (int i = 0; i < shape->prompts; i++)
         table = rope_grid(axes, table, height, width,
                           (int[]){ 0, height / 2 - height, width / 2 - width });
-    for (int i = 0; i < shape->prompts; i++)
+    for (int i = 0; i < 2; i++)
         table = rope_line(axes, table, shape->tokens[i], (int[]){ edge, edge, edge },
                           (int[]){ 1, 1, 1 });
 }
