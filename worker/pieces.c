@@ -12,6 +12,7 @@ enum { BLEND_MARGIN = 16, SMALLEST_CORE = 8 };
  * inwards at the edges, so that all pieces have one size and share a plan. */
 struct axis {
     int length, core, margin;
+    int unit; /* every piece starts at a multiple of this */
 };
 
 struct cutting {
@@ -28,7 +29,7 @@ static int piece_count(const struct axis *axis)
 
 static int piece_length(const struct axis *axis)
 {
-    return MIN(axis->length, axis->core + 2 * axis->margin);
+    return MIN(axis->length, axis->core + 2 * axis->margin + axis->length % axis->unit);
 }
 
 static int piece_start(const struct axis *axis, int index)
@@ -55,13 +56,14 @@ static float share(const struct vae *vae, const struct axis *axis, int index, in
 }
 
 /* Shrink the longer side of a piece by about a quarter; false once neither can shrink. */
-static bool shrink(struct cutting *cut, int unit)
+static bool shrink(struct cutting *cut)
 {
     struct axis *axis = cut->rows.core >= cut->cols.core ? &cut->rows : &cut->cols;
+    int unit = axis->unit;
     int count = (int)ceil_div(axis->length, MAX(1, axis->core * 3 / 4));
     int core = (int)round_up(ceil_div(axis->length, count), unit);
 
-    axis->core = MIN(core, axis->core - unit);
+    axis->core = MIN(core, (int)round_up(axis->core, unit) - unit);
     return axis->core >= MAX(SMALLEST_CORE, unit);
 }
 
@@ -69,13 +71,14 @@ static bool shrink(struct cutting *cut, int unit)
 static enum status choose_pieces(struct cutting *cut, struct call *call, struct error *err)
 {
     const struct vae *vae = cut->vae;
-    int unit = MAX(1, vae->size_multiple / vae->tail_scale);
+    /* Two of the network's coarsest pixels: an executor may round odd and even columns apart. */
+    int unit = 2 * MAX(1, vae->size_multiple / vae->tail_scale);
     int margin = (int)round_up(vae->tail_reach ? vae->tail_reach : BLEND_MARGIN, unit);
     int height = cut->features.rows / cut->features.width, width = cut->features.width;
     enum status status;
 
-    cut->rows = (struct axis){ height, height, margin };
-    cut->cols = (struct axis){ width, width, margin };
+    cut->rows = (struct axis){ height, height, margin, unit };
+    cut->cols = (struct axis){ width, width, margin, unit };
     do {
         /* Looked up again to keep it in the cache, however many sizes are tried. */
         TRY(programs_find(call->programs, cut->trunk->recipe, &cut->trunk, err));
@@ -84,7 +87,7 @@ static enum status choose_pieces(struct cutting *cut, struct call *call, struct 
                                      piece_length(&cut->cols), cut->features.cols),
                           &cut->tail, err));
         status = call_admit(call, (struct cached *[]){ cut->tail, cut->trunk }, 2, NULL, err);
-    } while (status == ST_NO_MEMORY && shrink(cut, unit));
+    } while (status == ST_NO_MEMORY && shrink(cut));
     return status;
 }
 
