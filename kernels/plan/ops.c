@@ -88,7 +88,8 @@ val view_cols(struct plan *p, val x, int first, int count)
 
 val view_image(struct plan *p, val x, int width)
 {
-    if (!plan_require(p, !width || (width > 0 && x.rows % width == 0), "an image's last line is not whole"))
+    if (!plan_require(p, !width || (width > 0 && x.rows % width == 0),
+                      "an image's last line is not whole"))
         return absent;
     x.width = width;
     return x;
