@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 from reference import autoencoders
-from reference.families import FAMILIES, Request, load_pipeline, quieten
+from reference.families import FAMILIES, load_pipeline, quieten
 from reference.geometries import COMPONENTS, Geometry, decoder_sizes
+from reference.request import Request
 from reference.vocabulary import qwen_tokenizer
 from training import batched, objectives
 from training.language import Scene, all_scenes, describe

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from reference.families import Request
 from reference.geometries import Geometry, decoder_sizes
+from reference.request import Request
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +12,11 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from reference.request import Request
 
-@dataclass(frozen=True)
-class Request:
-    """One picture's settings, named as `bulkhead generate` names them."""
 
-    prompt: str
-    width: int
-    height: int
-    steps: int
-    guidance: float
-    seed: int = 0
-    negative: str | None = None
-    shift: float | None = None
-    cfg_normalization: float | None = None
-    cfg_truncation: float | None = None
-
-    def generator(self) -> torch.Generator:
-        return torch.Generator("cpu").manual_seed(self.seed)
-
-    def noise(self) -> Tensor:
-        return torch.randn(1, 16, self.height // 8, self.width // 8, generator=self.generator())
+def _generator(request: Request) -> torch.Generator:
+    return torch.Generator("cpu").manual_seed(request.seed)
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -96,14 +79,16 @@ class Family:
     def denoise(self, pipe: Any, request: Request, embeddings: list[Tensor]) -> Tensor:
         """The latent, [channels, h, w]. It starts from the f32 noise in any precision."""
         device, dtype = pipe.transformer.device, pipe.transformer.dtype
-        inputs = self._inputs([e.to(device, dtype) for e in embeddings], request.noise().to(device))
+        shape = 1, 16, request.height // 8, request.width // 8
+        noise = torch.randn(shape, generator=_generator(request)).to(device)
+        inputs = self._inputs([rows.to(device, dtype) for rows in embeddings], noise)
         latents = self.call(pipe, request, output_type="latent", **inputs)
         return self._unpack(latents, request).float()
 
     def render(self, pipe: Any, request: Request, **arguments: Any) -> Any:
         """The picture that a user of the pipeline gets."""
         texts = self._texts(request)
-        return self.call(pipe, request, generator=request.generator(), **texts, **arguments)[0]
+        return self.call(pipe, request, generator=_generator(request), **texts, **arguments)[0]
 
 
 class ZImage(Family):

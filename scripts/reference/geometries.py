@@ -131,3 +131,11 @@ class Geometry:
             **dict.fromkeys(COMPONENTS) | components,
         )
         return apply_logit_cap(pipe)
+
+
+def full_size(family: str, layers: int | None = None) -> Geometry:
+    """The published sizes, or the published widths with fewer layers."""
+    if layers is None:
+        return Geometry(family)
+    depth = {"n_layers" if family == "z-image" else "num_layers": layers}
+    return Geometry(family, text_encoder={"num_hidden_layers": layers + 1}, transformer=depth)

@@ -60,3 +60,19 @@ def expose(vae: Any, latent: Tensor) -> None:
     scale = 0.28 / channels.std(1).mean()
     last.weight.mul_(scale)
     last.bias.sub_(0.8 * channels.mean(1)).mul_(scale)
+
+
+def add_outliers(dit: nn.Module) -> None:
+    """Give a DiT what trained ones have: a few loud channels, and activations that overflow f16.
+
+    A norm follows each overflowing value, so the picture stays an ordinary one.
+    """
+    branch_ends = ("to_out.0", "to_add_out", "w2", "feed_forward.linear_2", "net.2")
+    for name, tensor in float_tensors(dit).items():
+        layer = name.rpartition(".")[0]
+        if layer.endswith((*branch_ends, "img_in", "txt_in")):
+            tensor.mul_(2**16)
+        elif layer.endswith(("attention_norm1", "ffn_norm1", "norm1.norm")):
+            tensor[7::601].mul_(16)
+        elif name.endswith("_mod.1.bias"):
+            tensor.view(6, -1)[1::3, 7::601].add_(16)

@@ -1,0 +1,12 @@
+# The generated Python is committed, so that pip needs no protoc. Run this after changing a schema,
+# with protoc 3.21 (Debian 12): later ones write code that older protobuf runtimes refuse.
+TEST_PACKAGES += protobuf-compiler
+
+.PHONY: python-schemas
+python-schemas:
+	@mkdir -p $(BUILD)/python/bulkhead
+	@for schema in $(SCHEMAS); do \
+	    sed 's|^import "proto/|import "bulkhead/|' $$schema >$(BUILD)/python/bulkhead/$${schema##*/}; \
+	done
+	protoc -I$(BUILD)/python --python_out=client/python --pyi_out=client/python \
+	    $(SCHEMAS:proto/%=bulkhead/%)

@@ -1,0 +1,336 @@
+from bulkhead import stage_pb2 as _stage_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+ATTEMPT_END_CACHED: AttemptEnd
+ATTEMPT_END_CANCELLED: AttemptEnd
+ATTEMPT_END_DECLINED: AttemptEnd
+ATTEMPT_END_DIED: AttemptEnd
+ATTEMPT_END_DONE: AttemptEnd
+ATTEMPT_END_HUNG: AttemptEnd
+ATTEMPT_END_INVALID: AttemptEnd
+ATTEMPT_END_UNSPECIFIED: AttemptEnd
+DESCRIPTOR: _descriptor.FileDescriptor
+FAILURE_CODE_BUSY: FailureCode
+FAILURE_CODE_CANCELLED: FailureCode
+FAILURE_CODE_DEADLINE: FailureCode
+FAILURE_CODE_EXHAUSTED: FailureCode
+FAILURE_CODE_INVALID: FailureCode
+FAILURE_CODE_UNAVAILABLE: FailureCode
+FAILURE_CODE_UNKNOWN_MODEL: FailureCode
+FAILURE_CODE_UNSPECIFIED: FailureCode
+
+class Accepted(_message.Message):
+    __slots__ = ["job", "sampling"]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    job: int
+    sampling: _stage_pb2.Sampling
+    def __init__(self, job: _Optional[int] = ..., sampling: _Optional[_Union[_stage_pb2.Sampling, _Mapping]] = ...) -> None: ...
+
+class Attempt(_message.Message):
+    __slots__ = ["compute_ms", "device", "end", "first_step", "message", "ms", "pid", "profile", "reason", "stage", "start_ms"]
+    COMPUTE_MS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    START_MS_FIELD_NUMBER: _ClassVar[int]
+    compute_ms: float
+    device: str
+    end: AttemptEnd
+    first_step: int
+    message: str
+    ms: float
+    pid: int
+    profile: _containers.RepeatedCompositeFieldContainer[_stage_pb2.OpTime]
+    reason: _stage_pb2.DeclineReason
+    stage: _stage_pb2.Stage
+    start_ms: float
+    def __init__(self, stage: _Optional[_Union[_stage_pb2.Stage, str]] = ..., device: _Optional[str] = ..., pid: _Optional[int] = ..., end: _Optional[_Union[AttemptEnd, str]] = ..., reason: _Optional[_Union[_stage_pb2.DeclineReason, str]] = ..., message: _Optional[str] = ..., start_ms: _Optional[float] = ..., ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., first_step: _Optional[int] = ..., profile: _Optional[_Iterable[_Union[_stage_pb2.OpTime, _Mapping]]] = ...) -> None: ...
+
+class CardStatus(_message.Message):
+    __slots__ = ["ceiling_bytes", "device", "held_bytes", "name", "set_aside"]
+    CEILING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    ceiling_bytes: int
+    device: str
+    held_bytes: int
+    name: str
+    set_aside: bool
+    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., ceiling_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., set_aside: bool = ...) -> None: ...
+
+class ClientRequest(_message.Message):
+    __slots__ = ["cancel", "get_status", "id", "ping", "release", "submit", "version"]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    GET_STATUS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    cancel: _stage_pb2.Cancel
+    get_status: GetStatus
+    id: int
+    ping: Ping
+    release: Release
+    submit: Job
+    version: int
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., submit: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[_Union[_stage_pb2.Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., get_status: _Optional[_Union[GetStatus, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ["code", "message"]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: FailureCode
+    message: str
+    def __init__(self, code: _Optional[_Union[FailureCode, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class GetStatus(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ["adapters", "deadline_ms", "forbid_cpu", "image", "mask", "model", "negative", "previews", "priority", "profile", "prompt", "sampling"]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    FORBID_CPU_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_FIELD_NUMBER: _ClassVar[int]
+    PREVIEWS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.RepeatedCompositeFieldContainer[_stage_pb2.Adapter]
+    deadline_ms: int
+    forbid_cpu: bool
+    image: Pixels
+    mask: Pixels
+    model: str
+    negative: bytes
+    previews: int
+    priority: int
+    profile: bool
+    prompt: bytes
+    sampling: _stage_pb2.Sampling
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[bytes] = ..., negative: _Optional[bytes] = ..., sampling: _Optional[_Union[_stage_pb2.Sampling, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[_stage_pb2.Adapter, _Mapping]]] = ..., image: _Optional[_Union[Pixels, _Mapping]] = ..., mask: _Optional[_Union[Pixels, _Mapping]] = ..., priority: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., forbid_cpu: bool = ..., previews: _Optional[int] = ..., profile: bool = ...) -> None: ...
+
+class JobProgress(_message.Message):
+    __slots__ = ["preview", "stage", "step", "steps"]
+    PREVIEW_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    preview: _stage_pb2.Tensor
+    stage: _stage_pb2.Stage
+    step: int
+    steps: int
+    def __init__(self, stage: _Optional[_Union[_stage_pb2.Stage, str]] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., preview: _Optional[_Union[_stage_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class Latency(_message.Message):
+    __slots__ = ["bounds_ms", "count", "counts", "stage", "sum_ms"]
+    BOUNDS_MS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    SUM_MS_FIELD_NUMBER: _ClassVar[int]
+    bounds_ms: _containers.RepeatedScalarFieldContainer[float]
+    count: int
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    stage: _stage_pb2.Stage
+    sum_ms: float
+    def __init__(self, stage: _Optional[_Union[_stage_pb2.Stage, str]] = ..., bounds_ms: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., sum_ms: _Optional[float] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ["defaults", "family", "name", "size_multiple"]
+    DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
+    defaults: _stage_pb2.Sampling
+    family: str
+    name: str
+    size_multiple: int
+    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[_stage_pb2.Sampling, _Mapping]] = ..., size_multiple: _Optional[int] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ["attempts", "failure", "image", "job", "model", "sampling", "total_ms", "warnings"]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_MS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    attempts: _containers.RepeatedCompositeFieldContainer[Attempt]
+    failure: Failure
+    image: _stage_pb2.Tensor
+    job: int
+    model: str
+    sampling: _stage_pb2.Sampling
+    total_ms: float
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job: _Optional[int] = ..., image: _Optional[_Union[_stage_pb2.Tensor, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[str] = ..., sampling: _Optional[_Union[_stage_pb2.Sampling, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., total_ms: _Optional[float] = ...) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Pixels(_message.Message):
+    __slots__ = ["channels", "data", "height", "width"]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    channels: int
+    data: bytes
+    height: int
+    width: int
+    def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ..., channels: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Pong(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class RecentJob(_message.Message):
+    __slots__ = ["arrived_ms", "attempts", "ended", "failure", "job", "model"]
+    ARRIVED_MS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    arrived_ms: float
+    attempts: _containers.RepeatedCompositeFieldContainer[Attempt]
+    ended: bool
+    failure: Failure
+    job: int
+    model: str
+    def __init__(self, job: _Optional[int] = ..., model: _Optional[str] = ..., arrived_ms: _Optional[float] = ..., ended: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ["segment"]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    segment: str
+    def __init__(self, segment: _Optional[str] = ...) -> None: ...
+
+class ServerReply(_message.Message):
+    __slots__ = ["accepted", "epoch", "id", "outcome", "pong", "progress", "status", "version"]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    accepted: Accepted
+    epoch: int
+    id: int
+    outcome: Outcome
+    pong: Pong
+    progress: JobProgress
+    status: Status
+    version: int
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., epoch: _Optional[int] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., progress: _Optional[_Union[JobProgress, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ["cards", "models", "not_ready", "queue_limit", "queued", "ready", "recent", "running", "shared_bytes", "shared_limit_bytes", "slots", "totals", "uptime_ms", "workers"]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    NOT_READY_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_MS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    cards: _containers.RepeatedCompositeFieldContainer[CardStatus]
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    not_ready: str
+    queue_limit: int
+    queued: int
+    ready: bool
+    recent: _containers.RepeatedCompositeFieldContainer[RecentJob]
+    running: int
+    shared_bytes: int
+    shared_limit_bytes: int
+    slots: int
+    totals: Totals
+    uptime_ms: float
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    def __init__(self, ready: bool = ..., not_ready: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardStatus, _Mapping]]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., queue_limit: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., shared_limit_bytes: _Optional[int] = ..., uptime_ms: _Optional[float] = ..., recent: _Optional[_Iterable[_Union[RecentJob, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., slots: _Optional[int] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ["count", "key"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    key: int
+    def __init__(self, key: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Totals(_message.Message):
+    __slots__ = ["declines", "jobs_done", "jobs_failed", "latencies", "reroutes", "restarts"]
+    DECLINES_FIELD_NUMBER: _ClassVar[int]
+    JOBS_DONE_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FAILED_FIELD_NUMBER: _ClassVar[int]
+    LATENCIES_FIELD_NUMBER: _ClassVar[int]
+    REROUTES_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    declines: _containers.RepeatedCompositeFieldContainer[Tally]
+    jobs_done: int
+    jobs_failed: _containers.RepeatedCompositeFieldContainer[Tally]
+    latencies: _containers.RepeatedCompositeFieldContainer[Latency]
+    reroutes: int
+    restarts: int
+    def __init__(self, jobs_done: _Optional[int] = ..., jobs_failed: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., declines: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., reroutes: _Optional[int] = ..., restarts: _Optional[int] = ..., latencies: _Optional[_Iterable[_Union[Latency, _Mapping]]] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ["device", "held_bytes", "job", "message", "model", "pid", "precision", "restarts", "stage", "state"]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    held_bytes: int
+    job: int
+    message: str
+    model: str
+    pid: int
+    precision: str
+    restarts: int
+    stage: _stage_pb2.Stage
+    state: str
+    def __init__(self, model: _Optional[str] = ..., stage: _Optional[_Union[_stage_pb2.Stage, str]] = ..., device: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., message: _Optional[str] = ..., precision: _Optional[str] = ..., held_bytes: _Optional[int] = ..., restarts: _Optional[int] = ..., job: _Optional[int] = ...) -> None: ...
+
+class FailureCode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class AttemptEnd(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []

@@ -1,0 +1,326 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DATA_TYPE_F32: DataType
+DATA_TYPE_U8: DataType
+DATA_TYPE_UNSPECIFIED: DataType
+DECLINE_REASON_BUSY: DeclineReason
+DECLINE_REASON_DEVICE_LOST: DeclineReason
+DECLINE_REASON_DISABLED: DeclineReason
+DECLINE_REASON_NON_FINITE: DeclineReason
+DECLINE_REASON_NO_DRIVER: DeclineReason
+DECLINE_REASON_NO_MEMORY: DeclineReason
+DECLINE_REASON_NO_SHARED_MEMORY: DeclineReason
+DECLINE_REASON_UNSPECIFIED: DeclineReason
+DECLINE_REASON_UNSUPPORTED: DeclineReason
+DESCRIPTOR: _descriptor.FileDescriptor
+STAGE_DIT: Stage
+STAGE_TEXT: Stage
+STAGE_UNSPECIFIED: Stage
+STAGE_VAE: Stage
+
+class Adapter(_message.Message):
+    __slots__ = ["name", "scale"]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    scale: float
+    def __init__(self, name: _Optional[str] = ..., scale: _Optional[float] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ["decode", "denoise", "encode_image", "encode_text", "grant_bytes", "only_at_full_speed", "output_segment", "profile", "rehearse"]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    DENOISE_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_IMAGE_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_TEXT_FIELD_NUMBER: _ClassVar[int]
+    GRANT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ONLY_AT_FULL_SPEED_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    REHEARSE_FIELD_NUMBER: _ClassVar[int]
+    decode: Decode
+    denoise: Denoise
+    encode_image: EncodeImage
+    encode_text: EncodeText
+    grant_bytes: int
+    only_at_full_speed: bool
+    output_segment: str
+    profile: bool
+    rehearse: bool
+    def __init__(self, output_segment: _Optional[str] = ..., grant_bytes: _Optional[int] = ..., only_at_full_speed: bool = ..., rehearse: bool = ..., profile: bool = ..., encode_text: _Optional[_Union[EncodeText, _Mapping]] = ..., denoise: _Optional[_Union[Denoise, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., encode_image: _Optional[_Union[EncodeImage, _Mapping]] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Cancelled(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Declined(_message.Message):
+    __slots__ = ["message", "need_bytes", "reason"]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    NEED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    need_bytes: int
+    reason: DeclineReason
+    def __init__(self, reason: _Optional[_Union[DeclineReason, str]] = ..., message: _Optional[str] = ..., need_bytes: _Optional[int] = ...) -> None: ...
+
+class Decode(_message.Message):
+    __slots__ = ["floats", "latent", "mask", "original"]
+    FLOATS_FIELD_NUMBER: _ClassVar[int]
+    LATENT_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    ORIGINAL_FIELD_NUMBER: _ClassVar[int]
+    floats: bool
+    latent: Tensor
+    mask: Tensor
+    original: Tensor
+    def __init__(self, latent: _Optional[_Union[Tensor, _Mapping]] = ..., floats: bool = ..., original: _Optional[_Union[Tensor, _Mapping]] = ..., mask: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Denoise(_message.Message):
+    __slots__ = ["adapters", "checkpoint_segment", "estimates", "half", "initial", "mask", "negative", "prompt", "resume_segment", "sampling"]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATES_FIELD_NUMBER: _ClassVar[int]
+    HALF_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    RESUME_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    checkpoint_segment: str
+    estimates: bool
+    half: GuidanceHalf
+    initial: Tensor
+    mask: Tensor
+    negative: Tensor
+    prompt: Tensor
+    resume_segment: str
+    sampling: Sampling
+    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt: _Optional[_Union[Tensor, _Mapping]] = ..., negative: _Optional[_Union[Tensor, _Mapping]] = ..., checkpoint_segment: _Optional[str] = ..., resume_segment: _Optional[str] = ..., estimates: bool = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., initial: _Optional[_Union[Tensor, _Mapping]] = ..., mask: _Optional[_Union[Tensor, _Mapping]] = ..., half: _Optional[_Union[GuidanceHalf, _Mapping]] = ...) -> None: ...
+
+class Describe(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ["context_bytes", "defaults", "device", "device_free_bytes", "device_name", "device_total_bytes", "embedding_width", "encodes_images", "family", "guidance_off", "latent_channels", "latent_scale", "max_side", "max_tokens", "parameters", "pid", "precision", "size_multiple", "stage", "unavailable", "weight_bytes"]
+    CONTEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    ENCODES_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_OFF_FIELD_NUMBER: _ClassVar[int]
+    LATENT_CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    LATENT_SCALE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SIDE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    SIZE_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    context_bytes: int
+    defaults: Sampling
+    device: str
+    device_free_bytes: int
+    device_name: str
+    device_total_bytes: int
+    embedding_width: int
+    encodes_images: bool
+    family: str
+    guidance_off: float
+    latent_channels: int
+    latent_scale: int
+    max_side: int
+    max_tokens: int
+    parameters: int
+    pid: int
+    precision: str
+    size_multiple: int
+    stage: Stage
+    unavailable: Declined
+    weight_bytes: int
+    def __init__(self, stage: _Optional[_Union[Stage, str]] = ..., pid: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., precision: _Optional[str] = ..., unavailable: _Optional[_Union[Declined, _Mapping]] = ..., device_total_bytes: _Optional[int] = ..., device_free_bytes: _Optional[int] = ..., context_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., parameters: _Optional[int] = ..., defaults: _Optional[_Union[Sampling, _Mapping]] = ..., guidance_off: _Optional[float] = ..., size_multiple: _Optional[int] = ..., max_side: _Optional[int] = ..., latent_channels: _Optional[int] = ..., latent_scale: _Optional[int] = ..., embedding_width: _Optional[int] = ..., max_tokens: _Optional[int] = ..., encodes_images: bool = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ["compute_ms", "first_step", "outputs", "pieces", "profile", "streamed_bytes", "total_ms", "warnings"]
+    COMPUTE_MS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_MS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    compute_ms: float
+    first_step: int
+    outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    pieces: int
+    profile: _containers.RepeatedCompositeFieldContainer[OpTime]
+    streamed_bytes: int
+    total_ms: float
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., total_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., first_step: _Optional[int] = ..., streamed_bytes: _Optional[int] = ..., pieces: _Optional[int] = ..., profile: _Optional[_Iterable[_Union[OpTime, _Mapping]]] = ...) -> None: ...
+
+class EncodeImage(_message.Message):
+    __slots__ = ["image", "seed"]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    image: Tensor
+    seed: int
+    def __init__(self, image: _Optional[_Union[Tensor, _Mapping]] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class EncodeText(_message.Message):
+    __slots__ = ["guided", "negative", "prompt"]
+    GUIDED_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    guided: bool
+    negative: bytes
+    prompt: bytes
+    def __init__(self, prompt: _Optional[bytes] = ..., negative: _Optional[bytes] = ..., guided: bool = ...) -> None: ...
+
+class GuidanceHalf(_message.Message):
+    __slots__ = ["negative", "own_segment", "peer_segment"]
+    NEGATIVE_FIELD_NUMBER: _ClassVar[int]
+    OWN_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    PEER_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    negative: bool
+    own_segment: str
+    peer_segment: str
+    def __init__(self, negative: bool = ..., own_segment: _Optional[str] = ..., peer_segment: _Optional[str] = ...) -> None: ...
+
+class Invalid(_message.Message):
+    __slots__ = ["message"]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    def __init__(self, message: _Optional[str] = ...) -> None: ...
+
+class OpTime(_message.Message):
+    __slots__ = ["count", "flops", "ms", "op"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FLOPS_FIELD_NUMBER: _ClassVar[int]
+    MS_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    flops: float
+    ms: float
+    op: str
+    def __init__(self, op: _Optional[str] = ..., count: _Optional[int] = ..., ms: _Optional[float] = ..., flops: _Optional[float] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ["checkpoint", "estimate", "step", "steps"]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: Tensor
+    estimate: Tensor
+    step: int
+    steps: int
+    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., checkpoint: _Optional[_Union[Tensor, _Mapping]] = ..., estimate: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ["cfg_normalization", "cfg_truncation", "guidance", "height", "seed", "shift", "steps", "strength", "width"]
+    CFG_NORMALIZATION_FIELD_NUMBER: _ClassVar[int]
+    CFG_TRUNCATION_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STRENGTH_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    cfg_normalization: float
+    cfg_truncation: float
+    guidance: float
+    height: int
+    seed: int
+    shift: float
+    steps: int
+    strength: float
+    width: int
+    def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., guidance: _Optional[float] = ..., shift: _Optional[float] = ..., cfg_normalization: _Optional[float] = ..., cfg_truncation: _Optional[float] = ..., strength: _Optional[float] = ...) -> None: ...
+
+class StageReply(_message.Message):
+    __slots__ = ["attempt", "cancelled", "declined", "description", "done", "held_bytes", "invalid", "job", "progress", "version"]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    INVALID_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    cancelled: Cancelled
+    declined: Declined
+    description: Description
+    done: Done
+    held_bytes: int
+    invalid: Invalid
+    job: int
+    progress: Progress
+    version: int
+    def __init__(self, version: _Optional[int] = ..., job: _Optional[int] = ..., attempt: _Optional[int] = ..., held_bytes: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., declined: _Optional[_Union[Declined, _Mapping]] = ..., invalid: _Optional[_Union[Invalid, _Mapping]] = ..., cancelled: _Optional[_Union[Cancelled, _Mapping]] = ...) -> None: ...
+
+class StageRequest(_message.Message):
+    __slots__ = ["attempt", "call", "cancel", "describe", "job", "trim", "version"]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    TRIM_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    call: Call
+    cancel: Cancel
+    describe: Describe
+    job: int
+    trim: Trim
+    version: int
+    def __init__(self, version: _Optional[int] = ..., job: _Optional[int] = ..., attempt: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ["dtype", "offset", "segment", "shape"]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: DataType
+    offset: int
+    segment: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, segment: _Optional[str] = ..., offset: _Optional[int] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Trim(_message.Message):
+    __slots__ = ["keep_bytes"]
+    KEEP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    keep_bytes: int
+    def __init__(self, keep_bytes: _Optional[int] = ...) -> None: ...
+
+class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class DeclineReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []

@@ -1,0 +1,214 @@
+"""Compares worker processes with diffusers, a stage at a time.
+
+Each stage gets f32 diffusers' result of the stage before, so that errors do not add up. PyTorch
+gives its device memory back before a worker starts.
+"""
+
+import gc
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import bulkhead
+from reference import autoencoders
+from reference.metrics import relative_error
+from reference.precision import Convertible
+from reference.request import Request
+from reference.sources import Folder
+
+# Bulkhead's error, as a multiple of PyTorch's in the same precision.
+LIMITS = {"bf16": 1.5, "fp8": 1.0}
+# In f32 PyTorch's error is 0 by definition. Rounding to bytes alone costs a picture up to 2e-3.
+F32_LIMIT, F32_PICTURE_LIMIT = 1e-3, 4e-3
+
+Results = dict[str, Tensor]  # by precision
+
+
+@dataclass(frozen=True)
+class Row:
+    stage: str
+    precision: str
+    error: float
+    peer_error: float
+    passed: bool
+    problem: str = ""
+
+    def __str__(self) -> str:
+        ratio = f"{self.error / self.peer_error:.2f}" if self.peer_error else "-"
+        figures = f"{self.error:>10.2e}{self.peer_error:>10.2e}{ratio:>7}"
+        verdict = "ok" if self.passed else f"FAILED {self.problem}"
+        return f"{self.stage:<12}{self.precision:<10}{figures}  {verdict}"
+
+
+def _shared(tensor: Tensor) -> bulkhead.SharedTensor:
+    return bulkhead.SharedTensor.from_array(tensor.cpu().numpy())
+
+
+def _from_pixels(pixels: np.ndarray) -> Tensor:
+    return torch.tensor(pixels) / 127.5 - 1
+
+
+def _release_device_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@dataclass
+class Comparison:
+    programs: Path  # the folder of bulkhead and bulkhead-worker
+    device: str
+    precisions: list[str]
+    offload: bool = False
+    rows: list[Row] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.allow_tf32 = False
+        print(f"{'stage':<12}{'precision':<10}{'Bulkhead':>10}{'PyTorch':>10}{'ratio':>7}")
+
+    @property
+    def passed(self) -> bool:
+        return all(row.passed for row in self.rows)
+
+    def _convertible(self, model: Any, blocks: list[Any]) -> Convertible:
+        return Convertible(model, blocks, self.device, "cpu" if self.offload else self.device)
+
+    def _unquantised(self) -> list[str]:
+        """Only the DiT runs in fp8."""
+        return sorted({"bf16" if name == "fp8" else name for name in self.precisions})
+
+    def _judge(
+        self, stage: str, precision: str, peers: Results, run: Callable[[], np.ndarray]
+    ) -> None:
+        exact = peers["f32"].cpu().numpy()
+        peer_error = relative_error(peers[precision].cpu().numpy(), exact)
+        f32_limit = F32_PICTURE_LIMIT if stage == "picture" else F32_LIMIT
+        limit = f32_limit if precision == "f32" else LIMITS[precision] * peer_error
+        _release_device_memory()
+        try:
+            error = relative_error(run(), exact)
+            row = Row(stage, precision, error, peer_error, error <= limit)
+        except (bulkhead.Error, ValueError) as problem:
+            row = Row(stage, precision, float("nan"), peer_error, False, str(problem))
+        self.rows.append(row)
+        print(f"{row}  (at {time.monotonic() - self.started:.0f} s)", flush=True)
+
+    def _worker(
+        self, stage: Literal["text", "dit", "vae"], model: Path, precision: str
+    ) -> bulkhead.Worker:
+        program, flags = self.programs / "bulkhead-worker", ["--precision", precision]
+        return bulkhead.Worker.start(stage, model, self.device, flags=flags, program=program)
+
+    def text(self, source: Folder, request: Request) -> dict[str, list[Tensor]]:
+        embeddings = self._peer_text(source, request)
+        joined = {precision: torch.cat(pair) for precision, pair in embeddings.items()}
+
+        def run(worker: bulkhead.Worker) -> np.ndarray:
+            guided = source.family.guided(request)
+            result = worker.encode_text(request.prompt, request.negative or "", guided=guided)
+            return np.concatenate([tensor.numpy() for tensor in result.tensors])
+
+        self._each_worker("text", "text", source.path, self._unquantised(), joined, run)
+        return embeddings
+
+    def _each_worker(
+        self,
+        label: str,
+        stage: Literal["text", "dit", "vae"],
+        model: Path,
+        precisions: list[str],
+        peers: Results,
+        run: Callable[[bulkhead.Worker], np.ndarray],
+    ) -> None:
+        for precision in precisions:
+            with self._worker(stage, model, precision) as worker:
+                self._judge(label, precision, peers, lambda: run(worker))
+
+    def _peer_text(self, source: Folder, request: Request) -> dict[str, list[Tensor]]:
+        embeddings = {}
+        with source.component("text_encoder") as pipe:
+            model = self._convertible(pipe.text_encoder, [pipe.text_encoder])
+            for precision in {"f32", *self._unquantised()}:
+                model.use(precision)
+                embeddings[precision] = source.family.embed(pipe, request)
+        return embeddings
+
+    def dit(self, source: Folder, request: Request, embeddings: dict[str, list[Tensor]]) -> Results:
+        """Returns the latents of PyTorch's whole runs, in each precision from the prompt on."""
+        latents, chained = self._peer_dit(source, request, embeddings)
+        sampling = bulkhead.Sampling(**request.sampling())
+
+        def run(worker: bulkhead.Worker) -> np.ndarray:
+            prompts = map(_shared, embeddings["f32"])
+            return worker.denoise(sampling, *prompts).tensors[0].numpy()
+
+        self._each_worker("dit", "dit", source.path, self.precisions, latents, run)
+        return chained
+
+    def _peer_dit(
+        self, source: Folder, request: Request, embeddings: dict[str, list[Tensor]]
+    ) -> tuple[Results, Results]:
+        family = source.family
+        with source.component("transformer") as pipe:
+            model = self._convertible(pipe.transformer, family.blocks(pipe.transformer))
+            model.use("f32")
+            latents = {"f32": family.denoise(pipe, request, embeddings["f32"])}
+            print(f"the DiT's largest product is {model.peak_activation():.3g}")
+            chained = dict(latents)
+            for precision in set(self.precisions) - {"f32"}:
+                model.use(precision)
+                latents[precision] = family.denoise(pipe, request, embeddings["f32"])
+                chained[precision] = family.denoise(pipe, request, embeddings["bf16"])
+        return latents, chained
+
+    def vae(self, vae: Any, path: Path, latents: Results) -> Results:
+        """Returns PyTorch's picture of each latent, decoded in that latent's precision."""
+        model = self._convertible(vae, [])
+        decoded, encoded, pictures = {}, {}, {}
+        for precision, latent in latents.items():
+            model.use(precision)
+            decoded[precision] = autoencoders.decode(vae, latents["f32"]).clamp(-1, 1)
+            pixels = autoencoders.to_pixels(decoded["f32"])
+            encoded[precision] = autoencoders.encode(vae, pixels)
+            pictures[precision] = _from_pixels(
+                autoencoders.to_pixels(autoencoders.decode(vae, latent))
+            )
+        for results in (decoded, encoded):
+            if "fp8" in results:
+                results["bf16"] = results["fp8"]
+
+        def decode(worker: bulkhead.Worker) -> np.ndarray:
+            return (
+                worker.decode(_shared(latents["f32"]), floats=True).tensors[0].numpy().clip(-1, 1)
+            )
+
+        def encode(worker: bulkhead.Worker) -> np.ndarray:
+            return worker.encode_image(bulkhead.SharedTensor.from_array(pixels)).tensors[0].numpy()
+
+        self._each_worker("vae decode", "vae", path, self._unquantised(), decoded, decode)
+        self._each_worker("vae encode", "vae", path, self._unquantised(), encoded, encode)
+        return pictures
+
+    def picture(self, model: Path, request: Request, precision: str, pictures: Results) -> None:
+        def run() -> np.ndarray:
+            with tempfile.TemporaryDirectory() as folder:
+                output = Path(folder) / "picture.png"
+                command = [self.programs / "bulkhead", "generate", *request.flags(), "-o", output]
+                command += ["--model", model, "--device", self.device, "--precision", precision]
+                command += ["--no-cpu-fallback", "--", request.prompt]
+                done = subprocess.run(command, capture_output=True, text=True)
+                if done.returncode:
+                    raise ValueError(done.stderr.strip())
+                return _from_pixels(np.asarray(Image.open(output))).numpy()
+
+        self._judge("picture", precision, pictures, run)

@@ -1,0 +1,88 @@
+"""Compare every stage of Bulkhead with diffusers, on real weights or on random ones of full size.
+
+Each line gives a stage's relative error against f32 diffusers, beside PyTorch's own in that
+precision. Bulkhead passes at up to 1.5 times that in bf16, and up to 1 times in fp8.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from reference.comparison import Comparison
+from reference.families import FAMILIES, quieten
+from reference.geometries import full_size
+from reference.options import add_shared_options
+from reference.request import Request
+from reference.sources import Folder, RandomFolder
+
+PROMPT = "A lighthouse at dusk; the keeper's boat lies in the harbour. 灯笼上写着“平安”"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("model", nargs="?", type=Path, help="a diffusers folder")
+    model.add_argument("--random", choices=FAMILIES, help="make random weights of this family")
+    add_shared_options(parser)
+    parser.add_argument("--precision", nargs="+", choices=("f32", "bf16", "fp8"), default=["bf16"])
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--size", nargs=2, type=int, default=(1024, 1024), metavar=("W", "H"))
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--guidance", type=float, help="default: 0 for Z-Image, else 4")
+    parser.add_argument("--offload", action="store_true", help="keep PyTorch's weights on the host")
+    parser.add_argument("--no-picture", action="store_true", help="leave out `bulkhead generate`")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    random = parser.add_argument_group("with --random")
+    random.add_argument("--outliers", action="store_true", help="loud channels, values past 65504")
+    random.add_argument("--layers", type=int, help="use this many, in place of the real depth")
+    random.add_argument("--scratch", default="/dev/shm", help="where the weights go for the run")
+    options = parser.parse_args()
+    if options.model and not (options.model / "model_index.json").is_file():
+        parser.error(f"{options.model} is not a diffusers folder: it has no model_index.json")
+    if any(side <= 0 or side % 16 for side in options.size):
+        parser.error("both sides must be multiples of 16")
+    if "fp8" in options.precision and options.device == "cpu":
+        parser.error("fp8 needs a GPU")
+    return options
+
+
+def compare(source: Folder, options: argparse.Namespace) -> Comparison:
+    guidance = options.guidance
+    if guidance is None:
+        guidance = 0.0 if source.family.name == "z-image" else 4.0
+    width, height = options.size
+    request = Request(options.prompt, width, height, options.steps, guidance, seed=1)
+    comparison = Comparison(options.programs, options.device, options.precision, options.offload)
+    latents = comparison.dit(source, request, comparison.text(source, request))
+    with source.component("vae") as pipe:
+        vae = pipe.vae
+    pictures = comparison.vae(vae, source.path, latents)
+    if not options.no_picture:
+        for precision in options.precision:
+            comparison.picture(source.path, request, precision, pictures)
+    return comparison
+
+
+def main() -> None:
+    options = parse_options()
+    quieten()
+    torch.manual_seed(0)
+    if options.random:
+        with tempfile.TemporaryDirectory(prefix="verify-", dir=options.scratch) as folder:
+            geometry = full_size(options.random, options.layers)
+            source = RandomFolder(geometry, Path(folder), options.device, options.outliers)
+            comparison = compare(source, options)
+    else:
+        comparison = compare(Folder(options.model), options)
+    if options.json:
+        options.json.write_text(json.dumps([dataclasses.asdict(row) for row in comparison.rows]))
+    sys.exit(0 if comparison.passed else 1)
+
+
+if __name__ == "__main__":
+    main()

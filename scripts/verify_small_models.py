@@ -1,0 +1,63 @@
+"""Compare Bulkhead with PyTorch on trained weights that share the real models' architectures.
+
+Downloads Qwen/Qwen3-0.6B (1.5 GB), to stand as Z-Image's text encoder, and
+stabilityai/sd-vae-ft-mse (335 MB), which is a FLUX-class autoencoder with four channels.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import diffusers
+import numpy as np
+from huggingface_hub import snapshot_download
+from PIL import Image
+
+from reference import autoencoders
+from reference.comparison import Comparison
+from reference.families import quieten
+from reference.options import add_shared_options
+from reference.request import Request
+from reference.sources import Folder
+from verify import PROMPT
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def download(repository: str) -> Path:
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+def compare_text(comparison: Comparison, folder: Path) -> None:
+    """The demo's folder, with Qwen3's encoder and tokenizer."""
+    qwen = download("Qwen/Qwen3-0.6B")
+    for part in ("text_encoder", "tokenizer"):
+        (folder / part).symlink_to(qwen)
+    for part in ("model_index.json", "scheduler"):
+        (folder / part).symlink_to(ROOT / "demo" / part)
+    comparison.text(Folder(folder), Request(PROMPT, 16, 16, 1, 4.0, negative="blurry, " * 40))
+
+
+def compare_autoencoder(comparison: Comparison) -> None:
+    folder = download("stabilityai/sd-vae-ft-mse")
+    vae = diffusers.AutoencoderKL.from_pretrained(folder)
+    picture = Image.open(ROOT / "tests" / "data" / "inputs" / "picture.png").resize((160, 96))
+    latent = autoencoders.encode(vae, np.asarray(picture))
+    comparison.vae(vae, folder, {"f32": latent, "bf16": latent})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_shared_options(parser)
+    options = parser.parse_args()
+    quieten()
+    comparison = Comparison(options.programs, options.device, ["f32", "bf16"])
+    with tempfile.TemporaryDirectory() as folder:
+        compare_text(comparison, Path(folder))
+    compare_autoencoder(comparison)
+    sys.exit(0 if comparison.passed else 1)
+
+
+if __name__ == "__main__":
+    main()
