@@ -189,7 +189,7 @@ def make_autoencoder_case(
     save_tensors({"latent": latent}, data / "inputs" / f"{name}.safetensors")
     save_picture(pixels, data / "expected" / f"{name}.png")
     entry = {"name": name, "model": model, "bf16_psnr_db": round(psnr_db(rough, pixels), 2)}
-    if not name.startswith(("flux2", "qwen-image-2.1")):
+    if not isinstance(vae, diffusers.AutoencoderKLQwenImage21):  # Bulkhead has only its decoder
         picture = np.asarray(Image.open(data / "inputs" / "picture.png"))
         encoded, coarse = (autoencoders.encode(v, picture) for v in (vae, rounded))
         save_tensors({"latent": encoded}, data / "expected" / f"{name}.safetensors")

@@ -51,7 +51,10 @@ def encode(vae: Any, pixels: np.ndarray) -> Tensor:
     if isinstance(vae, Primal):
         return _single(vae.encode(image[None].to(vae.dtype)))
     offset, scale = _statistics(vae)
-    return (_single(vae.encode(_batch(vae, image)).latent_dist.mode()) - offset) / scale
+    raw = _single(vae.encode(_batch(vae, image)).latent_dist.mode())
+    if isinstance(vae, diffusers.AutoencoderKLFlux2):
+        raw = F.pixel_unshuffle(raw, 2)
+    return (raw - offset) / scale
 
 
 def to_pixels(image: Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -130,9 +131,15 @@ class Comparison:
         peers: Results,
         run: Callable[[bulkhead.Worker], np.ndarray],
     ) -> None:
+        def checked_run(worker: bulkhead.Worker, precision: str) -> np.ndarray:
+            values, used = run(worker), worker.describe().precision
+            if used != precision:
+                print(f"this device has no {precision}, so the next line's worker used {used}")
+            return values
+
         for precision in precisions:
             with self._worker(stage, model, precision) as worker:
-                self._judge(label, precision, peers, lambda: run(worker))
+                self._judge(label, precision, peers, partial(checked_run, worker, precision))
 
     def _peer_text(self, source: Folder, request: Request) -> dict[str, list[Tensor]]:
         embeddings = {}
@@ -206,7 +213,7 @@ class Comparison:
                 command = [self.programs / "bulkhead", "generate", *request.flags(), "-o", output]
                 command += ["--model", model, "--device", self.device, "--precision", precision]
                 command += ["--no-cpu-fallback", "--", request.prompt]
-                done = subprocess.run(command, capture_output=True, text=True)
+                done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
                 if done.returncode:
                     raise ValueError(done.stderr.strip())
                 return _from_pixels(np.asarray(Image.open(output))).numpy()
