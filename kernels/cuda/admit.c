@@ -19,6 +19,40 @@ uint64_t cuda_held_bytes(const struct cuda_executor *cuda)
     return bytes;
 }
 
+/* A patch merged into fp8 would be rounded twice, so a patched matrix is held in bf16. */
+static bool wants_widening(const struct cuda_executor *cuda, const struct weight *matrix)
+{
+    for (int i = 0; i < matrix->parts; i++)
+        if (matrix->part[i].dtype == DT_F8_E4M3)
+            return false;
+    return store_dense_dtype(&cuda->store, matrix) == DT_F8_E4M3 &&
+           !cuda->store.held[matrix->id].packed && patches_change(&cuda->patches, matrix);
+}
+
+/* Whether a matrix in use is held in bf16 only for the sake of an earlier adapter. */
+static bool is_needlessly_wide(const struct cuda_executor *cuda, const struct weight *weight)
+{
+    return cuda->placement.used[weight->id] && !cuda->store.held[weight->id].packed &&
+           !store_is_ready(&cuda->store, weight) && !patches_change(&cuda->patches, weight);
+}
+
+/* Such matrices stay as they are, for the next adapter, only while each has a copy in fp8. Returns
+ * whether any changed. */
+static bool narrow_unless_copied(struct cuda_executor *cuda, bool fits)
+{
+    const struct weight_set *set = cuda->store.set;
+    bool copied = fits, changed = false;
+
+    for (int id = 0; id < set->count; id++)
+        if (is_needlessly_wide(cuda, set->weights[id]) &&
+            cuda->placement.blocks[set->weights[id]->block].use == BLOCK_HOT)
+            copied = copied && cuda->placement.merged_offsets[id] != NOT_MERGED;
+    for (int id = 0; id < set->count && !copied; id++)
+        if (is_needlessly_wide(cuda, set->weights[id]))
+            changed |= store_set_form(&cuda->store, set->weights[id], DT_F8_E4M3);
+    return changed;
+}
+
 static enum status note_node(struct cuda_executor *cuda, const struct plan *plan,
                              const struct node *node, enum block_use use, struct error *err)
 {
@@ -33,6 +67,8 @@ static enum status note_node(struct cuda_executor *cuda, const struct plan *plan
         store_set_form(&cuda->store, weight, conv_weight_form(&cuda->card, plan, node)) &&
         placement->used[weight->id])
         return fail(err, ST_UNSUPPORTED, "its kernel is also used in another way");
+    if (node->op == OP_LINEAR && wants_widening(cuda, weight))
+        store_set_form(&cuda->store, weight, DT_BF16);
     placement->used[weight->id] = true;
     placement->blocks[weight->block].use = MAX(placement->blocks[weight->block].use, use);
     return ST_OK;
@@ -64,7 +100,7 @@ static enum status note_plans(struct cuda_executor *cuda, const struct admission
     for (int id = 0; id < cuda->store.set->count; id++) {
         const struct weight *weight = cuda->store.set->weights[id];
         if (placement->used[id] &&
-            (cuda->store.held[id].packed || patches_change(&cuda->patches, weight)))
+            (!store_is_ready(&cuda->store, weight) || patches_change(&cuda->patches, weight)))
             wanted[AREA_BENCH] = MAX(wanted[AREA_BENCH], store_dense_bytes(&cuda->store, weight));
     }
     wanted[AREA_PATCHES] = cuda->patches.bytes;
@@ -84,8 +120,8 @@ static uint64_t choose_merged(struct cuda_executor *cuda, uint64_t room_bytes)
     for (int id = 0; id < cuda->store.set->count; id++) {
         const struct weight *weight = cuda->store.set->weights[id];
         placement->merged_offsets[id] = NOT_MERGED;
-        if (!placement->used[id] || !patches_change(&cuda->patches, weight) ||
-            placement->blocks[weight->block].use != BLOCK_HOT)
+        if (!placement->used[id] || placement->blocks[weight->block].use != BLOCK_HOT ||
+            !(patches_change(&cuda->patches, weight) || is_needlessly_wide(cuda, weight)))
             continue;
         uint64_t end = taken + store_dense_bytes(&cuda->store, weight);
         if (round_up(end, granule) <= room_bytes) {
@@ -160,9 +196,15 @@ enum status cuda_admit(struct executor *self, const struct admission *admission,
     TRY(note_plans(cuda, admission, err));
 
     /* Before the card's free memory is read, since what a predecessor left is ours. */
-    bool inherited = lacks_blocks(cuda) && store_adopt(&cuda->store);
-    TRY(choose(cuda, admission, err));
-    TRY(cuda_place(cuda, admission->patches_id, inherited, err));
+    if (lacks_blocks(cuda))
+        store_adopt(&cuda->store);
+    enum status status = choose(cuda, admission, err);
+    if (status != ST_DEVICE_LOST && narrow_unless_copied(cuda, status == ST_OK)) {
+        TRY(note_plans(cuda, admission, err));
+        status = choose(cuda, admission, err);
+    }
+    TRY(status);
+    TRY(cuda_place(cuda, admission->patches_id, err));
     for (; cuda->plan_count < admission->plan_count; cuda->plan_count++)
         plans[cuda->plan_count] = admission->plans[cuda->plan_count];
     if (streamed_bytes)

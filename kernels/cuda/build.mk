@@ -14,6 +14,9 @@ $(BUILD)/obj/kernel_sources.o: kernels/cuda/embed.sh kernels/cuda/device $(KERNE
 	@$< $(KERNEL_SOURCES) | $(CC) $(CPPFLAGS) $(CFLAGS) -x c -c -o $@ -
 else
 CUDA_OBJECTS := $(call objects,kernels/cuda/absent)
+
+# What needs the headers cannot be linted without them.
+$(BUILD)/tidy/kernels/cuda/%.ok $(BUILD)/tidy/tests/gpu/%.ok: ;
 endif
 
 $(BUILD)/ar/worker.a: $(CUDA_OBJECTS)

@@ -67,9 +67,8 @@ enum status cuda_admit(struct executor *self, const struct admission *admission,
 enum status cuda_trim(struct executor *self, uint64_t keep_bytes, struct error *err);
 uint64_t cuda_held_bytes(const struct cuda_executor *cuda);
 
-/* Make the card agree with cuda->placement. `unpublished`: the keep queue may hold more than we. */
-enum status cuda_place(struct cuda_executor *cuda, uint64_t patches_id, bool unpublished,
-                       struct error *err);
+/* Make the card agree with cuda->placement. */
+enum status cuda_place(struct cuda_executor *cuda, uint64_t patches_id, struct error *err);
 
 /* ---- program.c ---- */
 

@@ -59,17 +59,17 @@ static enum status merge_to_fp8(const struct launch *at, struct placed to,
                                 const struct expand_arguments *whole, struct error *err)
 {
     int rows = whole->from.rows, cols = whole->from.cols;
-    int strip_rows = CARD_WORKSPACE_BYTES / (cols * sizeof(float));
+    int strip_rows = CARD_WORKSPACE_BYTES / (cols * sizeof(uint16_t));
 
     for (int first = 0; first < rows; first += strip_rows) {
         struct placed strip = placed_from_row(to, first, cols);
         struct expand_arguments a = *whole;
         a.first_row = first;
         a.from = a.grid = packed_rows(whole->from, first, MIN(strip_rows, rows - first));
-        a.out = (struct tensor){ at->card->workspace, cols, DT_F32 };
+        a.out = (struct tensor){ at->card->workspace, cols, DT_BF16 };
         TRY(launch(at, &a, err));
         a.from = (struct packed){
-            { a.out.address }, .rows = a.from.rows, .cols = cols, .scale = 1, .dtype = DT_F32
+            { a.out.address }, .rows = a.from.rows, .cols = cols, .scale = 1, .dtype = DT_BF16
         };
         a.out = (struct tensor){ strip.values, cols, DT_F8_E4M3 };
         a.out_scales = strip.scales;

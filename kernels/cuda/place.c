@@ -35,34 +35,27 @@ static uint64_t coming_bytes(const struct cuda_executor *cuda)
     return bytes;
 }
 
-/* What this admission has no use for stays while there is room, for the next one. Returns whether
- * any block went. */
-static bool make_room(struct cuda_executor *cuda)
+/* What this admission has no use for stays while there is room, for the next one. */
+static void make_room(struct cuda_executor *cuda)
 {
     const struct placement *placement = &cuda->placement;
-    bool dropped = false;
 
     for (int area = 0; area < AREA_COUNT; area++)
         if (cuda->areas[area].bytes < placement->area_bytes[area])
             release_area(cuda, area);
-    for (int i = 0; i < cuda->store.block_count; i++) {
-        if (placement->blocks[i].streamed && cuda->store.blocks[i].device.bytes) {
+    for (int i = 0; i < cuda->store.block_count; i++)
+        if (placement->blocks[i].streamed)
             memory_release(&cuda->store.blocks[i].device);
-            dropped = true;
-        }
-    }
     for (int area = 0; area < AREA_COUNT; area++)
         if (cuda->areas[area].bytes > placement->area_bytes[area] &&
             coming_bytes(cuda) > placement->limit_bytes)
             release_area(cuda, area);
-    for (int i = 0; i < cuda->store.block_count; i++) {
+    for (int i = 0; i < cuda->store.block_count; i++)
         if (placement->blocks[i].use == BLOCK_UNUSED && cuda->store.blocks[i].device.bytes &&
-            coming_bytes(cuda) > placement->limit_bytes) {
+            coming_bytes(cuda) > placement->limit_bytes)
             memory_release(&cuda->store.blocks[i].device);
-            dropped = true;
-        }
-    }
-    return dropped;
+    /* Always, since a spare or a predecessor may have left others there. */
+    store_publish(&cuda->store);
 }
 
 static enum status copy_to_host(struct cuda_executor *cuda, struct block *block, CUdeviceptr from,
@@ -225,13 +218,11 @@ static uint64_t digest_placement(const struct cuda_executor *cuda)
     return digest;
 }
 
-enum status cuda_place(struct cuda_executor *cuda, uint64_t patches_id, bool unpublished,
-                       struct error *err)
+enum status cuda_place(struct cuda_executor *cuda, uint64_t patches_id, struct error *err)
 {
     const uint64_t *wanted = cuda->placement.area_bytes;
 
-    if (make_room(cuda) || unpublished)
-        store_publish(&cuda->store);
+    make_room(cuda);
     for (int area = 0; area < AREA_COUNT; area++)
         if (wanted[area] && !cuda->areas[area].bytes)
             TRY(memory_allocate(&cuda->card, wanted[area], false, &cuda->areas[area], err));
@@ -248,21 +239,16 @@ enum status cuda_trim(struct executor *self, uint64_t keep_bytes, struct error *
 
     TRY(CU(cuStreamSynchronize, cuda->card.stream));
     /* What a predecessor left counts too. */
-    bool changed = store_adopt(&cuda->store);
+    store_adopt(&cuda->store);
     if (cuda_held_bytes(cuda) > keep_bytes)
         cuda->plan_count = 0;
     for (int area = 0; area < AREA_COUNT && cuda_held_bytes(cuda) > keep_bytes; area++)
         release_area(cuda, area);
     /* Blocks that already have a copy on the host go first. */
-    for (int pass = 0; pass < 2; pass++) {
-        for (int i = 0; i < cuda->store.block_count && cuda_held_bytes(cuda) > keep_bytes; i++) {
-            if (pass || cuda->store.blocks[i].host.bytes) {
+    for (int pass = 0; pass < 2; pass++)
+        for (int i = 0; i < cuda->store.block_count && cuda_held_bytes(cuda) > keep_bytes; i++)
+            if (pass || cuda->store.blocks[i].host.bytes)
                 memory_release(&cuda->store.blocks[i].device);
-                changed = true;
-            }
-        }
-    }
-    if (changed)
-        store_publish(&cuda->store);
+    store_publish(&cuda->store);
     return ST_OK;
 }

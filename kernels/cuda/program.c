@@ -68,7 +68,7 @@ static enum status place_weight(struct walk *walk, const struct weight *weight, 
     }
     if (merged != NOT_MERGED) {
         *placed = store_dense_at(store, weight, cuda->areas[AREA_MERGED].address + merged);
-    } else if (store->held[weight->id].packed || patches_change(&cuda->patches, weight)) {
+    } else if (!store_is_ready(store, weight) || patches_change(&cuda->patches, weight)) {
         *placed = store_dense_at(store, weight, cuda->areas[AREA_BENCH].address);
         return patches_launch(&walk->at, &cuda->patches, cuda->areas[AREA_PATCHES].address, store,
                               weight, block, *placed, err);

@@ -22,31 +22,41 @@ int store_block_of(const struct store *store, const struct weight *weight)
     return weight->role == WEIGHT_VECTOR ? store->block_count - 1 : weight->block;
 }
 
-static enum dtype dense_dtype(const struct store *store, const struct weight *matrix)
+enum dtype store_dense_dtype(const struct store *store, const struct weight *matrix)
 {
     return store->card->fp8 && weight_takes_fp8(matrix) ? DT_F8_E4M3 : store->card->activation;
 }
 
-static uint64_t dense_values_bytes(const struct store *store, const struct weight *matrix)
+/* Lay a dense matrix out from `address`; returns where it ends. */
+static CUdeviceptr place_dense(const struct weight *matrix, enum dtype dtype, CUdeviceptr address,
+                               struct placed *out)
 {
-    return aligned(matrix->rows * matrix->cols * dtype_bytes(dense_dtype(store, matrix)));
+    CUdeviceptr end = address + aligned(matrix->rows * matrix->cols * dtype_bytes(dtype));
+
+    *out = (struct placed){ dtype, address, .scales = dtype == DT_F8_E4M3 ? end : 0 };
+    return end + (out->scales ? aligned(matrix->rows * sizeof(float)) : 0);
 }
 
 uint64_t store_dense_bytes(const struct store *store, const struct weight *matrix)
 {
-    bool scaled = dense_dtype(store, matrix) == DT_F8_E4M3;
-
-    return dense_values_bytes(store, matrix) + (scaled ? aligned(matrix->rows * sizeof(float)) : 0);
+    return place_dense(matrix, store_dense_dtype(store, matrix), 0, &(struct placed){ 0 });
 }
 
 struct placed store_dense_at(const struct store *store, const struct weight *matrix,
                              CUdeviceptr address)
 {
-    struct placed placed = { .dtype = dense_dtype(store, matrix), .values = address };
+    struct placed placed;
 
-    if (placed.dtype == DT_F8_E4M3)
-        placed.scales = address + dense_values_bytes(store, matrix);
+    place_dense(matrix, store_dense_dtype(store, matrix), address, &placed);
     return placed;
+}
+
+bool store_is_ready(const struct store *store, const struct weight *weight)
+{
+    const struct held *held = &store->held[weight->id];
+
+    return weight->role != WEIGHT_MATRIX ||
+           (!held->packed && held->form == (int)store_dense_dtype(store, weight));
 }
 
 static bool is_packed(const struct store *store, const struct weight *matrix)
@@ -54,7 +64,7 @@ static bool is_packed(const struct store *store, const struct weight *matrix)
     for (int i = 0; i < matrix->parts; i++) {
         enum dtype dtype = matrix->part[i].dtype;
         if (dtype != DT_F32 && dtype != DT_BF16 && dtype != DT_F16 &&
-            dtype != dense_dtype(store, matrix))
+            dtype != store_dense_dtype(store, matrix))
             return true;
     }
     return false;
@@ -82,7 +92,7 @@ static uint64_t held_bytes(const struct store *store, const struct weight *weigh
         return held->form == NO_FORM ? 0
                                      : aligned(conv_weight_bytes(store->card, weight, held->form));
     if (!held->packed)
-        return store_dense_bytes(store, weight);
+        return place_dense(weight, held->form, 0, &(struct placed){ 0 });
     for (int i = 0; i < weight->parts; i++)
         end = place_planes(&weight->part[i], end, planes);
     return end;
@@ -112,7 +122,8 @@ enum status store_open(struct store *store, struct card *card, const struct weig
     store->block_count = set->blocks + 1;
     for (int id = 0; id < set->count; id++) {
         const struct weight *weight = set->weights[id];
-        store->held[id].form = NO_FORM;
+        store->held[id].form =
+            weight->role == WEIGHT_MATRIX ? (int)store_dense_dtype(store, weight) : NO_FORM;
         store->held[id].packed = weight->role == WEIGHT_MATRIX && is_packed(store, weight);
     }
     lay_out(store);
@@ -138,14 +149,14 @@ void store_close(struct store *store)
     free(store->blocks);
 }
 
-bool store_set_form(struct store *store, const struct weight *kernel, int form)
+bool store_set_form(struct store *store, const struct weight *weight, int form)
 {
-    if (store->held[kernel->id].form == form)
+    if (store->held[weight->id].form == form)
         return false;
 
-    bool was_kept = store->blocks[kernel->block].device.exported;
-    store->held[kernel->id].form = form;
-    forget(&store->blocks[kernel->block]);
+    bool was_kept = store->blocks[weight->block].device.exported;
+    store->held[weight->id].form = form;
+    forget(&store->blocks[weight->block]);
     lay_out(store);
     if (was_kept)
         store_publish(store);
@@ -155,22 +166,23 @@ bool store_set_form(struct store *store, const struct weight *kernel, int form)
 struct placed store_placed(const struct store *store, const struct weight *weight,
                            CUdeviceptr block)
 {
-    CUdeviceptr address = block + store->held[weight->id].offset;
+    const struct held *held = &store->held[weight->id];
+    struct placed placed = { store->card->activation, .values = block + held->offset };
 
     if (weight->role == WEIGHT_MATRIX)
-        return store_dense_at(store, weight, address);
-    if (weight->role == WEIGHT_KERNEL)
-        return (struct placed){ .dtype = store->card->activation, .values = address };
-    return (struct placed){ .dtype = DT_F32,
-                            .values = address,
-                            .rounded = address + aligned(weight->cols * sizeof(float)) };
+        place_dense(weight, held->form, placed.values, &placed);
+    if (weight->role == WEIGHT_VECTOR) {
+        placed.dtype = DT_F32;
+        placed.rounded = placed.values + aligned(weight->cols * sizeof(float));
+    }
+    return placed;
 }
 
 struct packed store_part(const struct store *store, const struct weight *matrix, int part,
                          CUdeviceptr block)
 {
     CUdeviceptr address = block + store->held[matrix->id].offset, planes[PLANE_COUNT] = { 0 };
-    struct placed dense = store_dense_at(store, matrix, address);
+    struct placed dense = store_placed(store, matrix, block);
 
     if (store->held[matrix->id].packed) {
         for (int i = 0; i <= part; i++)
@@ -250,7 +262,7 @@ static bool adopt(struct store *store, uint64_t fingerprint, int fd)
     return false;
 }
 
-bool store_adopt(struct store *store)
+void store_adopt(struct store *store)
 {
     struct kept kept = { 0 };
 
@@ -261,7 +273,6 @@ bool store_adopt(struct store *store)
     for (int i = 0; i < kept.count; i++)
         if (!adopt(store, kept.fingerprints[i], kept.fds[i]))
             close(kept.fds[i]);
-    return kept.count;
 }
 
 void store_publish(struct store *store)

@@ -14,7 +14,9 @@ enum { NO_FORM = -1, STORE_MAX_COLS = 1 << 18 };
 struct held {
     uint64_t offset, bytes; /* in its block */
     bool packed;
-    int form; /* of a kernel, once a plan has used it; until then it takes no room */
+    /* A kernel's is NO_FORM, and takes no room, until a plan uses it. A dense matrix's is its
+     * dtype: the one that products take, or bf16 while an adapter needs it finer than fp8. */
+    int form;
 };
 
 struct block {
@@ -44,23 +46,29 @@ void store_close(struct store *store);
 
 int store_block_of(const struct store *store, const struct weight *weight);
 
-/* Drops the kernel's block if its form changes. Returns whether it did change. */
-bool store_set_form(struct store *store, const struct weight *kernel, int form);
+/* Drops the weight's block if its form changes. Returns whether it did change. */
+bool store_set_form(struct store *store, const struct weight *weight, int form);
+
+/* Whether the weight's bytes in its block are what a node reads. */
+bool store_is_ready(const struct store *store, const struct weight *weight);
+
+/* The dtype in which products take a matrix. */
+enum dtype store_dense_dtype(const struct store *store, const struct weight *matrix);
 
 /* A matrix in the form that products take: its size, and its parts when it lies at `address`. */
 uint64_t store_dense_bytes(const struct store *store, const struct weight *matrix);
 struct placed store_dense_at(const struct store *store, const struct weight *matrix,
                              CUdeviceptr address);
 
-/* For a weight whose block is at `block`. The first is not for packed matrices. */
+/* For a weight whose block is at `block`. The first is in the weight's form, and not for
+ * packed matrices. */
 struct placed store_placed(const struct store *store, const struct weight *weight,
                            CUdeviceptr block);
 struct packed store_part(const struct store *store, const struct weight *matrix, int part,
                          CUdeviceptr block);
 
-/* Map whichever blocks a predecessor left that are as we would load them. Returns whether the
- * queue holds any. */
-bool store_adopt(struct store *store);
+/* Map whichever blocks a predecessor left that are as we would load them. */
+void store_adopt(struct store *store);
 
 /* Leave the resident blocks, and no others, for a successor. */
 void store_publish(struct store *store);

@@ -63,6 +63,7 @@ static void places_and_patches_leave_results_alone(void **state)
         assert_int_equal(stack_digest(&runner, second), with_second);
         assert_int_equal(stack_digest(&runner, unpatched), base);
         assert_int_equal(stack_digest(&runner, second), with_second);
+        assert_int_equal(digest_in_every_place(&runner, unpatched), base);
         stack_close(&runner);
         stack_release(&stack);
     }
@@ -108,7 +109,7 @@ static void a_patch_far_below_a_step_of_fp8_is_not_rounded_away(void **state)
     struct stack stack;
 
     (void)state;
-    stack_make(&stack, DT_BF16, WIDTH);
+    stack_make(&stack, DT_F8_E4M3, WIDTH);
     draw_patch(&stack.draw, &stack.matrices[0][1]->part[0], false, 0);
     stack.draw.patches[0].scale = 0.01f;
     measure_change(&stack, PRECISION_BF16, exact);

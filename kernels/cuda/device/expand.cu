@@ -14,6 +14,24 @@ DEVICE const u8 *plane_row(const packed &from, int plane, i64 row)
     return at;
 }
 
+/* The decoders read single bytes. For the types whose runs are aligned, they are given a copy in
+ * registers instead. */
+DEVICE void decode_whole_run(codec_row row, int col, float *out)
+{
+    if constexpr (SOURCE == DT_Q4TP) {
+        u32 nibbles = *(const u32 *)(row.values + col / 2), ladder = *(const u32 *)row.scales;
+        row.scales = (const u8 *)&ladder;
+        codec_nibble_pairs((const u8 *)&nibbles, codec_q4tp_scale(&row, (u32)col / 32), out);
+        EACH_VALUE out[i] *= row.scale;
+    } else if constexpr (SOURCE == DT_F8_E4M3 || SOURCE == DT_F8_E5M2 || SOURCE == DT_Q8_ROW) {
+        uint2 bytes = *(const uint2 *)(row.values + col);
+        row.values = (const u8 *)&bytes;
+        codec_decode((dtype)SOURCE, &row, 0, CODEC_RUN, out);
+    } else {
+        codec_decode((dtype)SOURCE, &row, col, CODEC_RUN, out);
+    }
+}
+
 /* Zeros outside the matrix. */
 DEVICE run decode(const packed &from, int row, int col)
 {
@@ -28,7 +46,7 @@ DEVICE run decode(const packed &from, int row, int col)
                              from.plane[1] ? plane_row(from, 1, row) : nullptr,
                              plane_row(from, 2, row), (const u8 *)from.plane[3], from.scale };
         if constexpr (ALIGNED) {
-            codec_decode((dtype)SOURCE, &source, col, CODEC_RUN, r.v);
+            decode_whole_run(source, col, r.v);
         } else {
             EACH_VALUE if (i < count)
             {
@@ -64,41 +82,64 @@ DEVICE float factor_at(const tensor &factor, i64 row, i64 col)
     return load_one(factor, row, col);
 }
 
+/* `count` values, each `step` rows below the last, and then zeros. The dtype is tested once, so
+ * that all the loads are in flight together. */
+template <int N>
+DEVICE void load_column(const tensor &factor, int row, int col, int step, int count,
+                        float (&out)[N])
+{
+    i64 first = row * factor.stride + col, apart = step * factor.stride;
+
+    if (factor.dtype == DT_BF16 || factor.dtype == DT_F16) {
+        u32 bits[N];
+        UNROLL for (int n = 0; n < N; n++) bits[n] =
+            n < count ? __ldg((const u16 *)factor.address + first + n * apart) : 0;
+        UNROLL for (int n = 0; n < N; n++) out[n] =
+            factor.dtype == DT_F16 ? codec_half(bits[n]) : bf16_low(bits[n]);
+    } else if (factor.dtype == DT_F32) {
+        UNROLL for (int n = 0; n < N; n++) out[n] =
+            n < count ? __ldg((const float *)factor.address + first + n * apart) : 0;
+    } else {
+        UNROLL for (int n = 0; n < N; n++) out[n] =
+            n < count ? fp8_to_float(((const u8 *)factor.address)[first + n * apart]) : 0;
+    }
+}
+
+DEVICE run shared_run(const float *first_half, const float *second_half)
+{
+    float4 a = *(const float4 *)first_half, b = *(const float4 *)second_half;
+
+    return { a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w };
+}
+
 DEVICE void add_low_rank(const expand_arguments &a, const factors &patch, run (&sums)[8])
 {
+    constexpr int LEFT_STEP = EXPAND_THREADS / RANK_STEP, HALF = MERGE_COLS / 2;
     __shared__ __align__(16) float left[RANK_STEP][MERGE_ROWS + 4], right[RANK_STEP][MERGE_COLS];
     int thread = threadIdx.y * 32 + threadIdx.x, rank = patch.right_rows;
-    int row0 = blockIdx.y * MERGE_ROWS, col = blockIdx.x * MERGE_COLS + thread;
-    /* The first and the last four of each run lie apart, so that a warp's reads meet no bank twice.
-     */
-    int place = thread / 8 * 4 + thread % 4 + (thread & 4 ? MERGE_COLS / 2 : 0);
+    int row = blockIdx.y * MERGE_ROWS + thread / RANK_STEP, col = blockIdx.x * MERGE_COLS + thread;
+    int rows = (a.from.rows - row + LEFT_STEP - 1) / LEFT_STEP, left_k = thread % RANK_STEP;
+    /* The halves of each run lie apart, so that a warp's reads meet no bank twice. */
+    int place = thread / 8 * 4 + thread % 4 + (thread & 4 ? HALF : 0);
 
     for (int k0 = 0; k0 < rank; k0 += RANK_STEP) {
+        float lefts[MERGE_ROWS / LEFT_STEP], rights[RANK_STEP];
+        load_column(patch.left, patch.first_row + a.first_row + row, k0 + left_k, LEFT_STEP,
+                    k0 + left_k < rank ? rows : 0, lefts);
+        load_column(patch.right, k0, col, 1, col < a.from.cols ? rank - k0 : 0, rights);
         __syncthreads();
-        UNROLL for (int at = 0; at < RANK_STEP * MERGE_ROWS; at += EXPAND_THREADS)
-        {
-            int k = k0 + thread % RANK_STEP, row = (at + thread) / RANK_STEP;
-            bool inside = k < rank && row0 + row < a.from.rows;
-            left[k - k0][row] =
-                inside ? patch.scale *
-                             factor_at(patch.left, patch.first_row + a.first_row + row0 + row, k)
-                       : 0;
-        }
-#pragma unroll 8
-        for (int k = 0; k < RANK_STEP; k++)
-            right[k][place] =
-                k0 + k < rank && col < a.from.cols ? factor_at(patch.right, k0 + k, col) : 0;
+        UNROLL for (int n = 0; n < MERGE_ROWS / LEFT_STEP; n++)
+            left[left_k][thread / RANK_STEP + n * LEFT_STEP] = patch.scale * lefts[n];
+        UNROLL for (int k = 0; k < RANK_STEP; k++) right[k][place] = rights[k];
         __syncthreads();
 #pragma unroll 4
         for (int k = 0; k < RANK_STEP; k++) {
-            float4 l0 = ((float4 *)left[k])[2 * threadIdx.y],
-                   l1 = ((float4 *)left[k])[2 * threadIdx.y + 1];
-            float4 r0 = ((float4 *)right[k])[threadIdx.x],
-                   r1 = ((float4 *)right[k])[32 + threadIdx.x];
-            run l = { l0.x, l0.y, l0.z, l0.w, l1.x, l1.y, l1.z, l1.w };
-            run r = { r0.x, r0.y, r0.z, r0.w, r1.x, r1.y, r1.z, r1.w };
-            UNROLL for (int line = 0; line < 8; line++) EACH_VALUE sums[line].v[i] +=
-                l.v[line] * r.v[i];
+            run l = shared_run(&left[k][8 * threadIdx.y], &left[k][8 * threadIdx.y + 4]);
+            run r = shared_run(&right[k][4 * threadIdx.x], &right[k][HALF + 4 * threadIdx.x]);
+            UNROLL for (int line = 0; line < 8; line++)
+            {
+                EACH_VALUE sums[line].v[i] += l.v[line] * r.v[i];
+            }
         }
     }
 }
@@ -137,8 +178,8 @@ KERNEL void __launch_bounds__(EXPAND_THREADS, 2) merge(const __grid_constant__ e
 
 /* ---- To fp8 with a scale a row. A block a row. ---- */
 
-/* Values that were fp8 before a patch would round straight back, and lose it. So they are rounded
- * up or down by a hash of their place, with the odds that keep the mean. */
+/* Values that a file holds in fp8, with a small patch, would round straight back, and lose it. So
+ * they are rounded up or down by a hash of their place, with the odds that keep the mean. */
 DEVICE float dither(float value, u32 row, u32 col)
 {
     u32 hash = row * 0x9e3779b1u + col;
@@ -149,23 +190,34 @@ DEVICE float dither(float value, u32 row, u32 col)
                            : value;
 }
 
+/* By way of bf16, so that a matrix gives the same fp8 from its file as from a bf16 copy. */
+DEVICE run decode_rounded(const packed &from, int row, int col)
+{
+    run r = decode(from, row, col);
+
+    if constexpr (SOURCE != DT_F8_E4M3)
+        EACH_VALUE r.v[i] = bf16_low(bf16_pair(r.v[i], 0));
+    return r;
+}
+
 KERNEL void __launch_bounds__(EXPAND_THREADS) quantise(const __grid_constant__ expand_arguments a)
 {
     int row = blockIdx.x;
     float largest = 0;
 
     for (int col = threadIdx.x * 8; col < a.from.cols; col += blockDim.x * 8) {
-        run x = decode(a.from, row, col);
+        run x = decode_rounded(a.from, row, col);
         EACH_VALUE largest = fmaxf(largest, fabsf(x.v[i]));
     }
     largest = row_reduce<true>(largest);
 
-    /* An earlier scale times a power of two leaves unchanged values exact. */
+    /* An earlier scale times a power of two leaves unchanged values exact. A value may pass the
+     * range by a rounding to bf16, and saturates. */
     float scale = largest / FP8_MAX, earlier = 0;
     if (a.grid.dtype == DT_F8_E4M3)
         earlier = fabsf(a.grid.scale * (a.grid.plane[1] ? *(float *)plane_row(a.grid, 1, row) : 1));
     if (earlier > 1e-30f && isfinite(largest)) {
-        while (earlier * 1.00001f < scale)
+        while (earlier * 1.004f < scale)
             earlier *= 2;
         scale = earlier;
     }
@@ -173,7 +225,7 @@ KERNEL void __launch_bounds__(EXPAND_THREADS) quantise(const __grid_constant__ e
     if (threadIdx.x == 0)
         ((float *)a.out_scales)[row] = scale;
     for (int col = threadIdx.x * 8; col < a.from.cols; col += blockDim.x * 8) {
-        run x = decode(a.from, row, col);
+        run x = decode_rounded(a.from, row, col);
         EACH_VALUE x.v[i] *= multiplier;
         if (earlier && a.patch_count)
             EACH_VALUE x.v[i] = dither(x.v[i], a.first_row + row, col + i);
