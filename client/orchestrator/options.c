@@ -186,14 +186,16 @@ static enum status read_alias(struct serve_options *options, const char *text, s
 static enum status read_models(struct serve_options *options, model_resolver *resolve,
                                struct error *err)
 {
-    const struct given_flag *given, *end = options->given + options->given_count, *part = NULL;
+    struct given_flag *given, *end = options->given + options->given_count, *part = NULL;
     const char *dit = serve_option(options, "--dit");
 
     for (given = options->given; given < end; given++) {
         if (strcmp(given->flag->name, "--model") == 0)
             TRY(read_model(options, given->value, resolve, err));
-        if (given->flag->takers & FLAG_MODEL_PART)
+        if (given->flag->takers & FLAG_MODEL_PART) {
             part = given;
+            TRY(resolve(given->value, &options->pool, &given->value, err));
+        }
     }
     if (part && options->settings.model_count > 1)
         return fail(err, ST_INVALID, "%s cannot go with more than one --model", part->flag->name);

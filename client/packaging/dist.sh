@@ -14,17 +14,16 @@ each_binary strip --strip-debug
 
 # The C and C++ runtimes are the host's: NVIDIA's libraries may need newer ones than ours.
 hosts_own='/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s))\.so'
-each_binary ldd | awk '$2 == "=>" { print $3 }' | sort -u |
-    grep -Ev "$hosts_own" | while read -r library; do
-    # ldd may already see the copy, through the programs' rpath.
-    [ "$library" -ef "$folder/lib/$(basename "$library")" ] && continue
-    install -m 644 "$library" "$folder/lib"
-    package=$(dpkg-query -S "*/$(basename "$library")" 2>/dev/null | sed 's/:.*//; q')
-    if [ -f "/usr/share/doc/$package/copyright" ]; then
-        install -D -m 644 "/usr/share/doc/$package/copyright" \
-            "$folder/share/doc/bulkhead/licences/$package"
-    fi
-done
+libraries=$(each_binary ldd | awk '$2 == "=>" { print $3 }' | grep -Ev "$hosts_own" | sort -u)
+# shellcheck disable=SC2086
+install -m 644 -t "$folder/lib" $libraries
+
+# A package may list its library under /lib or under /usr/lib.
+echo "$libraries" | sed 's|^/usr||; p; s|^|/usr|' | xargs dpkg-query -S 2>/dev/null |
+    cut -d: -f1 | sort -u | while read -r package; do
+        licence=/usr/share/doc/$package/copyright
+        [ ! -f "$licence" ] || install -D -m 644 "$licence" "$folder/share/doc/bulkhead/licences/$package"
+    done
 
 tar -C "$(dirname "$folder")" --owner=0 --group=0 -czf "$folder.tar.gz" "$(basename "$folder")"
 echo "$folder.tar.gz"

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from PIL import ExifTags, Image
 
 from containers import (
     CMF_CODECS,
@@ -123,9 +124,43 @@ def wire_seeds(scratch):
         yield b"\x08\x01\x10\x07" + field(5, field(1, b"/output") + work)
 
 
+def image_seeds(scratch):
+    picture = Image.open(DATA / "inputs" / "picture.png").convert("RGB").resize((9, 7))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for mode, kind, options in (
+        ("P", "PNG", {"transparency": 0}),
+        ("RGBA", "PNG", {}),
+        ("RGB", "JPEG", {"progressive": True}),
+        ("CMYK", "JPEG", {}),
+        ("RGB", "WEBP", {}),
+        ("RGBA", "WEBP", {"lossless": True}),
+    ):
+        picture.convert(mode).save(scratch, kind, exif=exif, **options)
+        yield scratch.read_bytes()
+
+
+def list_seeds(scratch):
+    yield b'Title\r\nPrompt;Size;seed;lora\r\n"a ""pear""\n";64x64;5;ink:0.5\r\n;;\r\nb;auto'
+    yield b'{"prompt": "a", "seed": 18446744073709551615, "loras": [{"name": "b"}], "shift": 1.5}'
+    yield "prompt\tsteps\né\t4\n".encode("utf-16")
+
+
+def latent_seeds(scratch):
+    for shape, dtype in (((1, 2, 2, 3), "f4"), ((2, 1, 1), "f2"), ((1, 2, 1, 2, 2), "f4")):
+        yield write_safetensors(scratch, filled({"latent": shape}, dtype)).read_bytes()
+
+
+def hub_seeds(scratch):
+    model = DATA / "models" / "qwen-image"
+    paths = [str(path.relative_to(model)) for path in sorted(model.rglob("*.*"))]
+    yield "\n".join(["owner/name@v1", *paths]).encode()
+    yield b"owner/name/files\nfiles/a.gguf\nfiles/tokenizer.json"
+
+
 def main(root):
     makers = safetensors_seeds, gguf_seeds, cmf_seeds, adapter_seeds, tokenizer_seeds, wire_seeds
-    for maker in makers:
+    for maker in (*makers, image_seeds, list_seeds, latent_seeds, hub_seeds):
         folder = root / maker.__name__.removesuffix("_seeds")
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(maker(root / "scratch")):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from commanding import Command
 from reading import Reader
 
 pytest.register_assert_rewrite("serving")
@@ -33,6 +34,21 @@ def shared():
 @pytest.fixture(scope="session")
 def reader(build):
     return Reader(build)
+
+
+@pytest.fixture
+def cli(build, tmp_path):
+    """Runs `bulkhead` in an empty folder, and checks at the end that it left nothing running."""
+    with Command(build / "bin/bulkhead", tmp_path) as command:
+        yield command
+
+
+@pytest.fixture(scope="module")
+def demo_server(build):
+    from serving import Server
+
+    with Server(build, "--device", "cpu", "--threads", "1") as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,0 +1,27 @@
+/* A hub name on the first line, and its repository's files on the others. */
+#include <string.h>
+
+#include "client/hub/choose.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct pool pool = { 0 };
+    char *text = pool_alloc(&pool, size + 1, 1);
+    struct listed_file *files = pool_alloc(&pool, size, sizeof *files);
+    struct hub_name name;
+    struct error err;
+    const char *target;
+    size_t count = 0;
+
+    if (text && size)
+        memcpy(text, data, size);
+    if (text && files && hub_name_read(strsep(&text, "\n"), &pool, &name)) {
+        for (const char *path; (path = strsep(&text, "\n"));) {
+            if (hub_path_is_safe(path))
+                files[count++].path = path;
+        }
+        hub_choose(files, count, name.inside, &target, &err);
+    }
+    pool_release(&pool);
+    return 0;
+}

@@ -1,0 +1,223 @@
+"""`bulkhead batch`, on mock workers whose pictures depend on every setting."""
+
+import csv
+import io
+import json
+import random
+import re
+
+import pytest
+from PIL import Image
+
+from mocking import Mock
+from serving import wait_for
+
+ROWS = [("a pear, ripe", 5, 0.5), ('a 12" disc', 2**64 - 1, 0), ("灯笼; é", 0, 4.5)]
+
+
+@pytest.fixture(scope="module")
+def server(build, tmp_path_factory):
+    with Mock(build, tmp_path_factory.mktemp("mock"), record=False).serve() as running:
+        yield running
+
+
+@pytest.fixture
+def batch(cli, server):
+    def run(name, content, *flags, code=0):
+        (cli / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cli("batch", name, "-o", "out", "--connect", server.endpoint, *flags, code=code)
+
+    return run
+
+
+def manifest(cli):
+    lines = (cli / "out/manifest.jsonl").read_text().split("\n")[:-1]
+    return sorted(map(json.loads, lines), key=lambda entry: entry["line"])
+
+
+def pictures(cli):
+    return {path.name: path.stat().st_ino for path in (cli / "out").glob("*.png")}
+
+
+def as_csv(rows=ROWS, header=("prompt", "seed", "guidance"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def as_json_lines(**options):
+    rows = [dict(zip(("prompt", "seed", "guidance_scale"), row, strict=True)) for row in ROWS]
+    return "".join(json.dumps(row, **options) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", as_csv()),
+        ("a.CSV", "\ufeff" + as_csv(header=(" Prompt", "SEED ", "Guidance Scale"))),
+        ("a.csv", as_csv(delimiter=";").replace("0.5", "0,5").replace(";5;", ";5.0;")),
+        ("a.tsv", as_csv(delimiter="\t", lineterminator="\r").encode("utf-16")),
+        (
+            "a.csv",
+            "sep=,\nPrompts\n,,\n" + as_csv(quoting=csv.QUOTE_ALL).replace("\r\n", ",,\n,\n"),
+        ),
+        ("a.csv", as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]).rstrip()),
+        ("a.jsonl", as_json_lines()),
+        ("a.jsonl", "\ufeff" + as_json_lines(ensure_ascii=False).replace("\n", "\r\n\r\n")),
+    ],
+    ids=range(8),
+)
+def test_a_list_reads_the_same_however_it_was_saved(cli, batch, name, content):
+    assert batch(name, content).stderr == ""
+    assert [(each["prompt"], each["seed"], each["guidance"]) for each in manifest(cli)] == ROWS
+    assert cli.files("out") == [
+        "00001-a-pear-ripe.png",
+        "00002-a-12-disc.png",
+        "00003.png",
+        "manifest.jsonl",
+    ]
+
+
+def test_whatever_a_csv_writer_writes_is_read_back(cli, batch):
+    chance = random.Random(1)
+    rows = [("a" + "".join(chance.choices(',;"\n\t é', k=6)) + "z", i, 0) for i in range(60)]
+    batch("a.csv", as_csv(rows, delimiter=";"))
+    assert [(each["prompt"], each["seed"], each["guidance"]) for each in manifest(cli)] == rows
+
+
+def test_plain_lines_and_a_lone_column_keep_their_commas(cli, batch, server):
+    batch("a.csv", 'prompt\na, b\n"c ""d"""\n')
+    flags = ["-o", "out", "--connect", server.endpoint, "--type", "webp"]
+    cli("batch", "-", *flags, input="\n\n\n#e, f \r\n")
+    assert [each["prompt"] for each in manifest(cli)] == ["a, b", 'c "d"', "#e, f"]
+    assert Image.open(cli / "out/00001-e-f.webp").format == "WEBP"
+
+
+def test_a_bad_row_is_named_by_its_line_and_the_others_render(cli, batch):
+    result = batch(
+        "a.csv",
+        b'prompt,size,image,notes\n"two\nlines"\n"open,\n"x, y",60x64\n\xe9\nf,,,,g\n'
+        b"h,,none.png\n,64x64\nlast,,,a remark\n",
+        code=1,
+    )
+    causes = dict(re.findall(r"a\.csv: line (\d+): (.*)", result.stderr))
+    wanted = {
+        "4": "quote",
+        "5": "64x64",
+        "6": "UTF-8",
+        "7": "5 cells",
+        "8": "none.png",
+        "9": "prompt",
+    }
+    assert causes.keys() == wanted.keys() and all(wanted[line] in causes[line] for line in wanted)
+    assert '"notes" is no setting' in result.stderr
+    assert [(each["line"], each["prompt"]) for each in manifest(cli)] == [
+        (2, "two\nlines"),
+        (10, "last"),
+    ]
+
+
+def test_bad_json_and_a_servers_refusal_cost_one_row_each(cli, batch):
+    lines = [
+        '{"prompt": ',
+        "[1]",
+        '{"prompt": "a", "model": "x"}',
+        '{"prompt": ["a"]}',
+        '{"prompt": "b"}',
+    ]
+    reports = map(
+        json.loads, batch("a.jsonl", "\n".join(lines), "--json", code=1).stdout.splitlines()
+    )
+    failed = {report["line"]: "error" in report for report in reports}
+    assert failed == {1: True, 2: True, 3: True, 4: True, 5: False}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("", "header"), ("text,seed\na,1", "header"), ("prompt\n", "no prompts")]
+)
+def test_a_list_without_rows_is_refused(cli, content, cause):
+    (cli / "a.csv").write_text(content)
+    assert cause in cli.refusal("batch", "a.csv", "-o", "out")
+
+
+def test_names_stay_inside_the_folder(cli, batch, tmp_path):
+    (cli / "out").mkdir()
+    (cli / "elsewhere").mkdir()
+    (cli / "elsewhere/kept.png").write_text("kept")
+    (cli / "out/link").symlink_to("../elsewhere")
+    (cli / "out/f.png").symlink_to("../elsewhere/kept.png")
+    good = ["a", "sub/b.jpg", "./c.png", "f.png", "manifest.jsonl"]
+    bad = [
+        "../d.png",
+        str(tmp_path / "d.png"),
+        "sub/../../d",
+        "..\\d",
+        "link/e.png",
+        "a.png",
+        "g" * 300,
+    ]
+    result = batch(
+        "a.csv", as_csv([("x", name) for name in good + bad], ("prompt", "name")), code=1
+    )
+    assert sorted(map(int, re.findall(r"line (\d+): ", result.stderr))) == list(range(7, 14))
+    made = ["a.png", "c.png", "f.png", "manifest.jsonl", "manifest.jsonl.png", "sub/b.jpg"]
+    assert cli.files() == ["a.csv", "elsewhere/kept.png", *(f"out/{name}" for name in made)]
+    assert (cli / "elsewhere/kept.png").read_text() == "kept" and not (tmp_path / "d.png").exists()
+
+
+def test_a_second_run_does_only_what_is_missing_or_damaged(cli, batch):
+    batch("a.txt", "a\nb\nb\nc\n", "--seed", 3)
+    assert [each["seed"] for each in manifest(cli)] == [3, 3, 4, 3]
+    contents = {name: (cli / "out" / name).read_bytes() for name in pictures(cli)}
+    assert "0 made, 4 already there" in cli("batch", "a.txt", "-o", "out", "--seed", 3).stdout
+    (cli / "out/00003-b.png").unlink()
+    (cli / "out/00004-c.png").write_bytes(contents["00004-c.png"][:-9])
+    assert "2 made, 2 already there" in batch("a.txt", "a\nb\nb\nc\n", "--seed", 3).stdout
+    assert {name: (cli / "out" / name).read_bytes() for name in pictures(cli)} == contents
+
+
+def test_an_edited_list_keeps_its_finished_pictures(cli, batch):
+    batch("a.txt", "a\nb\nc\n")
+    before = pictures(cli)
+    assert "2 made, 3 already there" in batch("a.txt", "a!\nc\nd\na\nb\n").stdout
+    assert pictures(cli).items() > before.items() and len(pictures(cli)) == 5
+    assert "5 made" in batch("a.txt", "a!\nc\nd\na\nb\n", "--steps", 2).stdout
+
+
+def test_a_named_row_is_made_again_when_its_settings_or_image_change(cli, batch):
+    (cli / "lists").mkdir()
+    for colour, seed, made in (
+        ("red", 1, 1),
+        ("red", 1, 0),
+        ("red", 2, 1),
+        ("blue", 2, 1),
+        ("red", 1, 1),
+    ):
+        Image.new("RGB", (64, 64), colour).save(cli / "lists/in.png")
+        row = json.dumps({"prompt": "a", "name": "x", "image": "in.png", "seed": seed})
+        assert f"{made} made" in batch("lists/a.jsonl", row).stdout
+    assert list(pictures(cli)) == ["x.png"]
+
+
+def test_a_killed_run_is_finished_by_the_next(cli, mock):
+    (cli / "a.csv").write_text(as_csv([("a", seed, 0) for seed in range(9)]))
+    words = ["batch", "a.csv", "-o", "out", *mock.flags]
+    mock.on("dit", "hold", seed=4, step=1)
+    process = cli.start(*words)
+    wait_for(lambda: (cli / "out/manifest.jsonl").exists() and len(manifest(cli)) == 4)
+    assert "another batch" in cli.refusal(*words, code=1)
+    process.kill()
+    cli.finish(process, -9)
+    with open(cli / "out/manifest.jsonl", "a") as torn:
+        torn.write('{"version": 1, "fi')
+    mock.forget_rules()
+    result = cli(*words).stdout
+    assert "5 made, 4 already there" in result and " left\n" in result
+    assert "0 made, 9 already there" in cli(*words).stdout and len(cli.files("out")) == 10
+
+
+def test_a_manifest_from_a_newer_version_is_left_alone(cli, batch):
+    batch("a.txt", "a")
+    assert manifest(cli)[0]["version"] == 1
+    (cli / "out/manifest.jsonl").write_text('{"version": 2}\n')
+    assert "newer version" in cli.refusal("batch", "a.txt", "-o", "out")

@@ -1,0 +1,161 @@
+"""`bulkhead pull` and hub names, against a local mock of the hub."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hub_mock import Hub, etag_of
+
+MODELS = Path(__file__).parents[1] / "data/models"
+NAME = "owner/model"
+WEIGHTS = "vae/diffusion_pytorch_model.safetensors"
+UNNEEDED = [
+    "README.md",
+    "assets/gallery.png",
+    "all-in-one.safetensors",
+    "vae/diffusion_pytorch_model.bin",
+    "vae/diffusion_pytorch_model.fp16.safetensors",
+    "vae/../../outside.safetensors",
+]
+SMALL = ["--size", "32x32", "--steps", 1, "--seed", 1, "--device", "cpu"]
+
+
+def files_of(folder):
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+@pytest.fixture
+def hub(cli):
+    mock = Hub(NAME, files_of(MODELS / "z-image") | dict.fromkeys(UNNEEDED, b"not needed"))
+    cli.environment |= {"HF_ENDPOINT": mock.urls["hub"], "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def cache(cli):
+    return Path(cli.environment["HF_HOME"]) / "hub/models--owner--model"
+
+
+def pull(cli, name=NAME):
+    return Path(cli("pull", name).stdout.strip())
+
+
+def test_only_the_needed_files_go_into_the_standard_layout(cli, hub, cache):
+    snapshot = pull(cli)
+    assert snapshot == cache / "snapshots" / hub.commit
+    assert (cache / "refs/main").read_text() == hub.commit
+    pulled = files_of(snapshot)
+    assert pulled.items() <= hub.files.items() and not pulled.keys() & UNNEEDED
+    assert not {path for path, _ in hub.downloads()} & set(UNNEEDED)
+    blob = etag_of(WEIGHTS, hub.files[WEIGHTS])
+    assert (snapshot / WEIGHTS).readlink() == Path("../../../blobs", blob)
+
+
+@pytest.mark.parametrize("model", ["z-image", "z-image-awkward", "qwen-image", "lumina2"])
+def test_a_hub_name_renders_as_the_folder_does(cli, hub, model):
+    hub.files = files_of(MODELS / model)
+    cli("generate", "a", *SMALL, "--model", NAME, "-o", "hub.png", "--steps", 2)
+    cli("generate", "a", *SMALL, "--model", MODELS / model, "-o", "folder.png", "--steps", 2)
+    assert (cli.pixels("hub.png") == cli.pixels("folder.png")).all()
+
+
+def test_a_whole_copy_is_used_without_the_network(cli, hub, cache):
+    # As another tool leaves it where there are no links.
+    shutil.copytree(MODELS / "z-image", cache / "snapshots" / hub.commit)
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(hub.commit)
+    assert "z-image" in cli("inspect", NAME).stdout and hub.requests == []
+    (cache / "snapshots" / hub.commit / WEIGHTS).unlink()
+    cli("inspect", NAME)
+    assert hub.downloads() == [(WEIGHTS, 0)]
+
+
+def test_offline_mode_never_asks(cli, hub):
+    cli.environment["HF_HUB_OFFLINE"] = "1"
+    assert "offline" in cli.refusal("pull", NAME, code=1)
+    assert "offline" in cli.refusal("generate", "a", "--model", NAME) and hub.requests == []
+    cli.environment["HF_HUB_OFFLINE"] = "0"
+    snapshot = pull(cli)
+    hub.close()
+    assert "connection" in cli.refusal("pull", NAME, code=1)
+    cli.environment["HF_HUB_OFFLINE"] = "yes"
+    assert pull(cli) == pull(cli, f"{NAME}@{hub.commit}") == snapshot
+
+
+def test_a_new_commit_downloads_only_what_changed(cli, hub):
+    pull(cli)
+    hub.downloads()
+    hub.commit, hub.files[WEIGHTS] = "b" * 40, b"new weights"
+    assert (pull(cli) / WEIGHTS).read_bytes() == b"new weights"
+    assert hub.downloads() == [(WEIGHTS, 0)]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_download_resumes_at_once_and_in_the_next_run(cli, hub, cache, ranges):
+    hub.cuts, hub.ranges = [1000, 500, 0], ranges
+    cli("pull", f"{NAME}/{WEIGHTS}", code=2)
+    assert not (cache / "refs").exists() and not (cache / "snapshots").exists()
+    assert pull(cli, f"{NAME}/{WEIGHTS}").read_bytes() == hub.files[WEIGHTS]
+    starts = [start for _, start in hub.downloads()]
+    assert starts == ([0, 1000, 1500, 1500] if ranges else [0, 1000, 0, 0])
+
+
+def test_damaged_content_never_enters_the_cache(cli, hub, cache):
+    hub.spoil = lambda content: content[:-1] + bytes([content[-1] ^ 1])
+    assert "checksum" in cli("pull", f"{NAME}/{WEIGHTS}", code=1).stderr
+    assert files_of(cache) == {}
+    hub.spoil = bytes
+    blob = etag_of(WEIGHTS, hub.files[WEIGHTS])
+    (cache / "blobs" / f"{blob}.incomplete").write_bytes(b"a wrong beginning")
+    assert pull(cli, f"{NAME}/{WEIGHTS}").read_bytes() == hub.files[WEIGHTS]
+
+
+def test_a_model_too_large_for_the_disk_is_not_begun(cli, hub):
+    hub.claimed_bytes = 2**60
+    assert "free space" in cli.refusal("pull", NAME, code=1) and hub.downloads() == []
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_to_the_hub_and_not_to_its_store(cli, hub, source):
+    hub.token = "made-up"
+    assert "HF_TOKEN" in cli.refusal("pull", NAME)
+    hub.requests.clear()
+    if source == "variable":
+        cli.environment["HF_TOKEN"] = hub.token
+    else:
+        Path(cli.environment["HF_HOME"]).mkdir(exist_ok=True)
+        Path(cli.environment["HF_HOME"], "token").write_text(hub.token + "\n")
+    pull(cli)
+    seen = {(each.host, each.token) for each in hub.requests}
+    assert seen == {("hub", "Bearer made-up"), ("store", None)}
+
+
+def test_two_pulls_at_once_download_each_file_once(cli, hub):
+    for process in [cli.start("pull", NAME) for _ in range(2)]:
+        cli.finish(process)
+    downloads = hub.downloads()
+    assert len(downloads) == len(set(downloads))
+
+
+def test_a_part_may_come_from_the_hub(cli, hub):
+    cli("generate", "a", *SMALL, "--model", MODELS / "z-image", "--vae", f"{NAME}/vae")
+    assert sorted(hub.downloads()) == [("vae/config.json", 0), (WEIGHTS, 0)]
+
+
+def test_what_cannot_be_pulled_is_explained(cli, hub):
+    assert "does not exist" in cli.refusal("pull", "owner/other")
+    assert "revision" in cli.refusal("pull", f"{NAME}@v9")
+    assert "no hub name" in cli.refusal("pull", "owner/../model")
+    hub.files = {"config.json": b"{}", "pytorch_model.bin": b""}
+    assert "pickles" in cli.refusal("pull", NAME)
+    hub.files = {"a Q4.gguf": b"4", "a Q8.gguf": b"8"}
+    assert "a Q8.gguf" in cli.refusal("pull", NAME)
+    assert pull(cli, f"{NAME}/a Q8.gguf").read_bytes() == b"8"
+
+
+def test_a_path_through_a_local_folder_is_never_a_hub_name(cli, hub):
+    (cli / "owner").mkdir()
+    assert NAME in cli.refusal("inspect", NAME) and hub.requests == []
