@@ -1,11 +1,17 @@
-TEST_PROGRAMS += $(BUILD)/tests/mock-worker
+MOCK_WORKER := $(BUILD)/tests/mock-worker
+TEST_PROGRAMS += $(MOCK_WORKER)
 TEST_PACKAGES += protobuf-compiler
 
-$(BUILD)/tests/mock-worker: $(BUILD)/obj/tests/mock/main.o $(call objects,tests/mock) \
-                            $(BUILD)/obj/worker/slots.o $(COMMON)
+$(MOCK_WORKER): $(BUILD)/obj/tests/mock/main.o $(call objects,tests/mock) \
+                $(BUILD)/obj/worker/slots.o $(COMMON)
 	$(link) $(COMMON_LIBS)
 
-.PHONY: chaos
-chaos: test-packages
-	@$(MAKE) --no-print-directory all venv $(BUILD)/tests/mock-worker
+.PHONY: chaos bench-routing mock-ready
+mock-ready: test-packages
+	@$(MAKE) --no-print-directory all venv $(MOCK_WORKER)
+
+chaos: mock-ready
 	$(PYTHON) tests/system/chaos.py --build $(BUILD)
+
+bench-routing: mock-ready
+	PYTHONPATH=tests/system $(PYTHON) tests/mock/bench_routing.py --build $(BUILD)

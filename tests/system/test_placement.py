@@ -11,7 +11,7 @@ import pytest
 from mocking import Mock
 from serving import Server, wait_for
 
-DATA = Path(__file__).resolve().parents[1] / "data"
+MODELS = Path(__file__).resolve().parents[1] / "data/models"
 GIB = 1 << 30
 SMALL = {"width": 32, "height": 32, "seed": 7}
 
@@ -58,7 +58,12 @@ def test_workers_are_placed_and_all_rehearse(mock, flags, expected):
         ("--frobnicate", "does not take --frobnicate"),
         ("--model", "needs a value"),
         ("--device cpu --precision f64", "f64"),
-        (f"--device cpu --model {DATA}/models/flux2-vae", "has no"),
+        (f"--device cpu --model {MODELS}/flux2-vae", "has no"),
+        (f"--model {MODELS}/z-image --vae {MODELS}/flux2-vae", "takes latents of 32 channels"),
+        (
+            f"--model {MODELS}/z-image --text-encoder {MODELS}/z-image-awkward/text_encoder",
+            "gives embeddings",
+        ),
     ],
 )
 def test_bad_flags_get_one_sentence(build, flags, cause):
@@ -69,7 +74,7 @@ def test_bad_flags_get_one_sentence(build, flags, cause):
 
 
 def test_models_go_by_name_and_alias(build):
-    models = ["--model", DATA / "models/z-image", "--model", f"l={DATA}/models/lumina2"]
+    models = ["--model", MODELS / "z-image", "--model", f"l={MODELS}/lumina2"]
     with Server(build, *models, "--alias", "gpt-image-1=l", "--device", "cpu") as server:
         client = server.connect()
         first, second, aliased = (
@@ -87,7 +92,7 @@ def test_image_and_mask_reach_the_real_workers(build):
     image = np.random.default_rng(1).integers(0, 256, (32, 48, 3), np.uint8)
     mask = np.zeros((32, 48), np.uint8)
     mask[:, :24] = 255
-    with Server(build, "--model", DATA / "models/z-image", "--device", "cpu") as server:
+    with Server(build, "--model", MODELS / "z-image", "--device", "cpu") as server:
         result = server.connect().generate(image=image, mask=mask, steps=2, seed=1)
         assert result.route("vae") == ["cpu done"] * 2
         assert result.outcome.sampling.strength == 1
@@ -179,7 +184,7 @@ def test_least_recently_used_model_gives_way(build, mock, tmp_path):
 
 
 def test_split_guidance_gives_the_same_picture_and_survives_either_death(build):
-    flags = ["--model", DATA / "models/z-image", "--threads", 1]
+    flags = ["--model", MODELS / "z-image", "--threads", 1]
     job = {"guidance": 3, "steps": 100, **SMALL}
     with Server(build, *flags, "--device", "cpu") as server:
         expected = server.connect().generate(**job).pixels

@@ -70,7 +70,7 @@ static void send_call(struct router *router, struct worker *worker, struct draft
     request.call = &draft->call;
     start_clock(router, worker, sampling);
     worker->called = true;
-    worker->trimmed = false;
+    worker->whole &= !worker->call.memory_rounds;
     send_request(router, worker, &request);
 }
 

@@ -42,6 +42,27 @@ enum status check_description(const struct worker *worker, const Bulkhead__Descr
     return ST_OK;
 }
 
+enum status check_parts(const struct model *model, struct error *err)
+{
+    const Bulkhead__Description *dit = &model->dit;
+
+    if (!model->described[STAGE_DIT])
+        return ST_OK;
+    if (model->text_width && model->text_width != dit->embedding_width)
+        return fail(
+            err, ST_INVALID,
+            "the text encoder of %s gives embeddings %u wide, and its DiT takes them %u wide",
+            model->name, model->text_width, dit->embedding_width);
+    if ((model->vae_channels && model->vae_channels != dit->latent_channels) ||
+        (model->vae_scale && model->vae_scale != dit->latent_scale))
+        return fail(err, ST_INVALID,
+                    "the autoencoder of %s takes latents of %u channels at 1/%u of the size, and "
+                    "its DiT makes %u at 1/%u",
+                    model->name, model->vae_channels, model->vae_scale, dit->latent_channels,
+                    dit->latent_scale);
+    return ST_OK;
+}
+
 static bool is_in(const Bulkhead__Tensor *tensor, const struct lease *lease,
                   Bulkhead__DataType dtype, size_t rank)
 {

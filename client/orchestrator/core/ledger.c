@@ -130,25 +130,27 @@ static bool will_hold_less(const struct worker *worker)
            (worker->call.kind != CALL_NONE && worker->call.kind != CALL_AWAITING_ROOM);
 }
 
-/* Weights that a spare has mapped stay on the card until it too lets go. */
+/* Weights that a spare has mapped stay on the card, whatever its twin lets go of. */
 static bool pins_weights(const struct worker *worker)
 {
-    return worker && worker->spare && worker->shared_bytes && !worker->trimmed;
+    return worker && worker->spare && worker->shared_bytes;
 }
 
 static void take_from(struct router *router, struct worker *worker, uint64_t bytes)
 {
     if (pins_weights(worker->twin))
         worker = worker->twin;
-    if (worker->life == LIFE_DOWN) {
+    if (worker->spare) {
+        /* A Trim would also give up the descriptors of its twin's weights. */
+        worker_dismiss(router, worker);
+    } else if (worker->life == LIFE_DOWN) {
         router->act.drop_weights(router->act.context, worker->index);
         worker->kept_bytes = 0;
         router->changed = true;
-        return;
+    } else {
+        worker->trimmed = true;
+        call_trim(router, worker, worker->kept_bytes ? 0 : minus(worker->held_bytes, bytes));
     }
-    worker->trimmed = true;
-    call_trim(router, worker,
-              worker->spare || worker->kept_bytes ? 0 : minus(worker->held_bytes, bytes));
 }
 
 /* The least recently used, but for the workers that the job at hand will need next. */
@@ -165,14 +167,18 @@ static void make_room_for(struct router *router, struct worker *worker)
     uint64_t room = ledger_room(router, worker);
     struct worker *oldest = NULL;
 
+    /* With leave to stream, it may rearrange its weights. */
+    if (pins_weights(worker->twin)) {
+        worker_dismiss(router, worker->twin);
+        return;
+    }
     if (room < worker->call.need_bytes) {
         EACH_WORKER (other, router) {
             if (other->card != worker->card || other == worker)
                 continue;
             if (will_hold_less(other))
                 return;
-            if (!other->trimmed && (trimmable_bytes(other) || pins_weights(other)) &&
-                other->call.kind == CALL_NONE &&
+            if (!other->trimmed && trimmable_bytes(other) && other->call.kind == CALL_NONE &&
                 (!oldest || gives_way_first(other, oldest, worker->model)))
                 oldest = other;
         }

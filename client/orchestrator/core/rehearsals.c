@@ -15,7 +15,7 @@ static void rehearse_spare(struct router *router, struct worker *spare)
     const struct worker *twin = spare->twin;
     const struct job *job = twin->call.task && twin->call.step ? twin->call.task->job : NULL;
 
-    if (twin->life != LIFE_UP || !twin->warm || twin->streams || twin->call.memory_rounds ||
+    if (twin->life != LIFE_UP || !twin->whole || twin->call.memory_rounds ||
         twin->call.kind == CALL_TRIM ||
         (job ? work_hash(job) == spare->rehearsed_hash
              : spare->called || router->settings.private_server))

@@ -117,6 +117,7 @@ static void keep_outputs(struct router *router, struct worker *worker, const Bul
 static void note_success(struct worker *worker)
 {
     worker->warm = true;
+    worker->whole = !worker->call.memory_rounds;
     worker->kept_bytes = 0;
 }
 
@@ -155,14 +156,12 @@ static void take_done(struct router *router, struct worker *worker, const Bulkhe
 {
     if (worker->call.kind == CALL_TRIM) {
         worker->warm &= worker->held_bytes >= worker->context_bytes + worker->weight_bytes / 2;
+        worker->whole = false;
         worker->kept_bytes = 0;
-        if (worker->spare) {
-            worker->shared_bytes = worker->rehearsed_hash = 0;
-            worker->called = false;
-        }
+
     } else {
         note_success(worker);
-        worker->streams = done->streamed_bytes > 0;
+        worker->whole = !done->streamed_bytes;
     }
     if (worker->call.task)
         take_task_done(router, worker, done);

@@ -164,7 +164,10 @@ struct worker {
     uint64_t shared_bytes; /* of a spare: weights that its twin is charged for */
 
     struct call call;
-    bool warm, called, trimmed, streams;
+    bool called;  /* since its process started */
+    bool warm;    /* it holds most of its weights */
+    bool whole;   /* it holds them all */
+    bool trimmed; /* for the call that now awaits room */
     uint64_t adapters_hash, rehearsed_hash;
     double used_ms, busy_ms;
 };
@@ -181,7 +184,8 @@ struct card {
 struct model {
     const char *name;
     bool described[STAGE_SLOTS], encodes_images;
-    Bulkhead__Description dit; /* its numbers, `family` and `defaults` */
+    uint32_t text_width, vae_channels, vae_scale; /* 0 if their worker did not say */
+    Bulkhead__Description dit;                    /* its numbers, `family` and `defaults` */
     Bulkhead__Sampling defaults;
     char family[32];
 };
@@ -307,6 +311,7 @@ void preview_take(struct router *router, struct job *job, const struct call *cal
 /* checks.c */
 enum status check_description(const struct worker *worker, const Bulkhead__Description *description,
                               struct error *err);
+enum status check_parts(const struct model *model, struct error *err);
 enum status check_outputs(const struct call *call, const Bulkhead__Done *done, struct error *err);
 bool is_latent_of(const struct job *job, const Bulkhead__Tensor *tensor, const struct lease *lease);
 
@@ -324,6 +329,7 @@ void worker_described(struct router *router, struct worker *worker,
                       const Bulkhead__StageReply *reply);
 void worker_lose(struct router *router, struct worker *worker, Bulkhead__AttemptEnd end,
                  const char *text);
+void worker_dismiss(struct router *router, struct worker *worker);
 void worker_exited(struct router *router, struct worker *worker, const struct route_event *event);
 void workers_supervise(struct router *router);
 

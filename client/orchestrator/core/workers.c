@@ -76,8 +76,13 @@ bool stage_may_recover(const struct router *router, const struct model *model,
 
 static void learn_model(struct model *model, const Bulkhead__Description *description)
 {
-    if (description->stage == STAGE_VAE)
-        model->encodes_images |= description->encodes_images;
+    if (description->stage == STAGE_TEXT && !model->described[STAGE_TEXT])
+        model->text_width = description->embedding_width;
+    if (description->stage == STAGE_VAE && !model->described[STAGE_VAE]) {
+        model->encodes_images = description->encodes_images;
+        model->vae_channels = description->latent_channels;
+        model->vae_scale = description->latent_scale;
+    }
     if (description->stage == STAGE_DIT && !model->described[STAGE_DIT]) {
         SET_TEXT(model->family, description->family);
         model->defaults = *description->defaults;
@@ -124,6 +129,8 @@ void worker_described(struct router *router, struct worker *worker,
         route_log(router, LOG_LEVEL_INFO, 0, "the %s worker on %s is back",
                   stage_name(worker->place->stage), worker->device);
     learn_model(worker->model, description);
+    if (check_parts(worker->model, &err) != ST_OK)
+        route_give_up(router, err.text);
     worker->life = LIFE_UP;
     worker->up_since_ms = router->now_ms;
     worker->deadline_ms = 0;
@@ -159,6 +166,15 @@ static void begin_dying(struct router *router, struct worker *worker)
     worker->deadline_ms = worker->stopped_deadline_ms = 0;
     router->changed = true;
     router->act.kill(router->act.context, worker->index);
+}
+
+/* For a worker without a task. If it is still wanted, it is started anew. */
+void worker_dismiss(struct router *router, struct worker *worker)
+{
+    if (worker->life != LIFE_STARTING && worker->life != LIFE_UP)
+        return;
+    worker->dismissed = true;
+    begin_dying(router, worker);
 }
 
 /* Its task is free at once. Its segments and its memory stay charged to it until it is reaped. */
@@ -231,7 +247,7 @@ void worker_exited(struct router *router, struct worker *worker, const struct ro
     worker->stopped_deadline_ms = 0;
     worker->held_bytes = worker->context_bytes;
     worker->shared_bytes = worker->rehearsed_hash = 0;
-    worker->warm = worker->called = worker->trimmed = worker->vanished = false;
+    worker->warm = worker->whole = worker->called = worker->trimmed = worker->vanished = false;
     if (!worker->dismissed && !router->stopping)
         plan_restart(router, worker, event->refused_to_start);
 }
@@ -303,9 +319,8 @@ static void supervise(struct router *router, struct worker *worker)
     bool wanted = is_wanted(router, worker);
     if (wanted && worker->life == LIFE_DOWN && now_ms >= worker->start_at_ms) {
         start(router, worker);
-    } else if (!wanted && (worker->life == LIFE_STARTING || worker->life == LIFE_UP)) {
-        worker->dismissed = true;
-        begin_dying(router, worker);
+    } else if (!wanted) {
+        worker_dismiss(router, worker);
     }
 }
 

@@ -1,0 +1,203 @@
+"""What a worker's death costs a job, and a decode that a full card sends to the CPU.
+
+    python3 scripts/bench_recovery.py [--model random:z-image] [--device cuda:0]
+
+It needs only the built programs and Python's standard library. The last part fills the card's
+memory, so do not run it on a card that others use.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+TIMEOUT_S = 300
+# Enough for one more context, and not for the decoder beside it.
+LEFT_FREE_BYTES = 800 << 20
+
+
+@dataclass
+class Work:
+    programs: Path
+    model: str = "random:z-image"
+    device: str = "cuda:0"
+    size: str = "1024x1024"
+    steps: int = 8
+
+
+@contextlib.contextmanager
+def running(*command: object) -> Iterator["subprocess.Popen[bytes]"]:
+    with subprocess.Popen([str(word) for word in command]) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+class Server:
+    """Driven through the command line."""
+
+    def __init__(self, work: Work, folder: Path, process: "subprocess.Popen[bytes]") -> None:
+        self.work = work
+        self.folder = folder
+        self.process = process
+
+    def start_command(self, *words: object) -> "subprocess.Popen[bytes]":
+        command = [self.work.programs / "bulkhead", *words, "--json"]
+        command += ["--connect", f"ipc://{self.folder}/jobs"]
+        return subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE)
+
+    def await_status(self, condition: Callable[[Json], object]) -> Json:
+        until = time.monotonic() + TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < until:
+            if (self.folder / "jobs").exists():
+                text = self.start_command("status").communicate()[0]
+                if text and condition(status := json.loads(text)):
+                    return status
+            time.sleep(0.01)
+        raise RuntimeError("the server did not reach the awaited state")
+
+    def settle(self) -> Json:
+        calm = {"idle", "spare", "standby", "unavailable"}
+        return self.await_status(
+            lambda status: status["ready"] and all(w["state"] in calm for w in status["workers"])
+        )
+
+    def render(self, meanwhile: Callable[[], None] = lambda: None) -> tuple[Json, bytes]:
+        path = self.folder / "picture.png"
+        settings = ["--size", self.work.size, "--steps", self.work.steps, "--seed", 7]
+        with self.start_command("generate", "a pear", *settings, "-o", path) as command:
+            meanwhile()
+            text = command.communicate(timeout=TIMEOUT_S)[0]
+        if command.returncode:
+            raise RuntimeError("the job failed")
+        return json.loads(text), path.read_bytes()
+
+
+@contextlib.contextmanager
+def serving(work: Work, *flags: str) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        command = [work.programs / "bulkhead", "serve", "--bind", f"ipc://{folder}/jobs"]
+        with running(*command, "--model", work.model, "--device", work.device, *flags) as process:
+            server = Server(work, Path(folder), process)
+            server.settle()
+            yield server
+
+
+def attempts(result: Json, stage: str) -> list[Json]:
+    return [attempt for attempt in result["attempts"] if attempt["stage"] == stage]
+
+
+def kill_in_mid_job(server: Server, after_ms: float) -> tuple[Json, bytes]:
+    def kill() -> None:
+        def busy(status: Json) -> list[Json]:
+            return [w for w in status["workers"] if (w["stage"], w["state"]) == ("dit", "busy")]
+
+        pid = busy(server.await_status(busy))[0]["pid"]
+        time.sleep(after_ms / 1000)
+        os.kill(pid, signal.SIGKILL)
+
+    return server.render(kill)
+
+
+def measure_kills(work: Work, spare: bool, repeats: int) -> list[Json]:
+    """The delay of each killed job, against the median of undisturbed ones."""
+    rows = []
+    with serving(work, "--no-cpu-fallback", *["--spare"] * spare) as server:
+        expected = server.render()[1]
+        calm = [server.render()[0] for _ in range(3)]
+        calm_ms = statistics.median(result["total_ms"] for result in calm)
+        for repeat in range(repeats):
+            server.settle()
+            # An undisturbed job first, from which a new spare learns the work.
+            server.render()
+            server.settle()
+            share = 0.3 + 0.3 * repeat / repeats
+            result, picture = kill_in_mid_job(server, share * attempts(calm[-1], "dit")[0]["ms"])
+            denoising = attempts(result, "dit")
+            rows.append(
+                {
+                    "undisturbed_ms": round(calm_ms),
+                    "delay_ms": round(result["total_ms"] - calm_ms),
+                    "identical": picture == expected,
+                    "route": [f"{each['device']} {each['end']}" for each in denoising],
+                    "resumed_at_step": denoising[-1]["first_step"],
+                    "takeover_ms": round(
+                        denoising[-1]["start_ms"] - denoising[0]["start_ms"] - denoising[0]["ms"]
+                    ),
+                }
+            )
+    return rows
+
+
+@contextlib.contextmanager
+def card_filled(device: str) -> Iterator[None]:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    card, context, address = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(cuda, name)(*arguments):
+            raise RuntimeError(f"{name} failed with code {code}")
+
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(card), int(device.removeprefix("cuda:")))
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), card)
+    try:
+        call("cuCtxSetCurrent", context)
+        call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(free.value - LEFT_FREE_BYTES))
+        yield
+    finally:
+        call("cuDevicePrimaryCtxRelease_v2", card)
+
+
+def decode_on_a_full_card(work: Work) -> Json:
+    """The text and DiT workers run apart from the server, which would otherwise trim them."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        flags = []
+        for stage in ("text", "dit"):
+            endpoint = f"ipc://{folder}/{stage}"
+            command = [work.programs / "bulkhead-worker", "--stage", stage, "--bind", endpoint]
+            stack.enter_context(running(*command, "--model", work.model, "--device", work.device))
+            flags += ["--worker", f"{stage}@{endpoint}"]
+        with serving(work, *flags) as server:
+            server.render()
+        stack.enter_context(card_filled(work.device))
+        with serving(work, *flags) as server:
+            return server.render()[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default="build", help="holds bin/bulkhead")
+    parser.add_argument("--model", default=Work.model)
+    parser.add_argument("--device", default=Work.device)
+    parser.add_argument("--size", default=Work.size)
+    parser.add_argument("--steps", type=int, default=Work.steps)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    work = Work(options.build / "bin", options.model, options.device, options.size, options.steps)
+    for spare in (False, True):
+        for row in measure_kills(work, spare, options.repeats):
+            print("with a spare:" if spare else "without a spare:", json.dumps(row), flush=True)
+    if work.device != "cpu":
+        for each in attempts(decode_on_a_full_card(work), "vae"):
+            print(f"full card: vae on {each['device']} {each['end']} {each['message']}".strip())
+
+
+if __name__ == "__main__":
+    main()
