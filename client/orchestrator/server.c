@@ -21,6 +21,7 @@ enum {
     REQUEST_BURST = 32,    /* before the workers get a turn */
     LONGEST_GAP_MS = 1000, /* of a longer one we were stopped, and nobody else is to blame */
     COMPANION_EXIT_MS = 5000,
+    DEFERRED_UNLINKS = 16,
     ABORT_MS = 30000, /* for killed workers to end; a driver can hold one for good */
 };
 
@@ -37,6 +38,8 @@ struct server {
     struct router *router;
     double clock_ms, now_ms, leave_at_ms;
     bool told_ready, told_to_stop, companion_refused;
+    char unwanted[DEFERRED_UNLINKS][SEGMENT_NAME_BYTES];
+    size_t unwanted_count;
     zmq_pollitem_t items[OWN_ITEMS + ROUTE_WORKERS * LINK_POLL_ITEMS];
 };
 
@@ -75,12 +78,18 @@ static enum status act_reply(void *server, const struct peer *client,
     return wire_send(((struct server *)server)->socket, client, &reply->base, &ignored);
 }
 
+static void unlink_unwanted(struct server *server)
+{
+    while (server->unwanted_count)
+        segment_unlink(server->unwanted[--server->unwanted_count]);
+}
+
 static enum status act_write(void *server, const char *name, const void *bytes, size_t length,
                              struct error *err)
 {
     struct segment segment;
 
-    (void)server;
+    unlink_unwanted(server);
     TRY(segment_create(name, length, &segment, err));
     memcpy(segment.bytes, bytes, length);
     segment_close(&segment);
@@ -95,10 +104,14 @@ static enum status act_read(void *server, const Bulkhead__Tensor *tensor, void *
     return tensor_read(tensor, out, &ignored);
 }
 
-static void act_unlink(void *server, const char *name)
+/* Freeing pages takes a millisecond for every 5 MB, so the next call goes out first. */
+static void act_unlink(void *context, const char *name)
 {
-    (void)server;
-    segment_unlink(name);
+    struct server *server = context;
+
+    if (server->unwanted_count == DEFERRED_UNLINKS)
+        unlink_unwanted(server);
+    snprintf(server->unwanted[server->unwanted_count++], SEGMENT_NAME_BYTES, "%s", name);
 }
 
 static void act_log(void *server, enum log_level level, uint64_t job, const char *text)
@@ -117,6 +130,7 @@ static void deliver(void *context, const struct route_event *event)
     server->now_ms += MIN(clock - server->clock_ms, LONGEST_GAP_MS);
     server->clock_ms = clock;
     route_step(server->router, event, server->now_ms);
+    unlink_unwanted(server);
 }
 
 /* Returns false if none was waiting. */

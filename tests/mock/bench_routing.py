@@ -4,6 +4,7 @@
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -29,6 +30,11 @@ def calls_per_second(server, jobs):
     return sum(stage.count for stage in server.status().totals.latencies) / seconds
 
 
+def processor_seconds(server):
+    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def round_trip_ms(server, **job):
     client = server.connect()
     times = []
@@ -49,7 +55,9 @@ def main():
         for cards in (1, 8):
             with mock.serve("--device", ",".join(f"cuda:{n}" for n in range(cards))) as server:
                 rate = calls_per_second(server, options.jobs)
-                print(f"{cards} pretended card(s): {rate:.0f} stage calls a second")
+                cost_us = processor_seconds(server) / (3 * options.jobs) * 1e6
+                print(f"{cards} pretended card(s): {rate:.0f} stage calls a second,", end=" ")
+                print(f"each taking {cost_us:.0f} us of the server's processor time")
         with mock.serve("--device", "cuda:0") as server:
             for side in (64, 1024):
                 ms = round_trip_ms(server, width=side, height=side, steps=8)

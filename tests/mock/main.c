@@ -1,6 +1,7 @@
 /* The mock's messages, and its pretended card of 80 GiB. */
 #include <inttypes.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -169,6 +170,8 @@ static void serve_call(struct mock *mock, const Bulkhead__Call *call)
     mock->decline = 0;
     mock->lie[0] = '\0';
     record(mock, call->rehearse ? "rehearse" : "call", call->grant_bytes);
+    if (call->rehearse && mock_has_file(mock, "fatal-rehearsals"))
+        raise(SIGKILL);
     if (admit(mock, call, &done, &err) == ST_OK &&
         (call->rehearse || work_run(mock, call, &done, outputs, &err) == ST_OK)) {
         falsify(mock, &done);

@@ -5,6 +5,7 @@
  *   calls       if it exists, each call and trim is appended to it
  *   no-driver   cards cannot be used
  *   bad-STAGE   that stage refuses to start
+ *   fatal-rehearsals   a worker dies of each
  */
 #pragma once
 

@@ -33,8 +33,13 @@ def variant(number):
 
 def footprint(server):
     """The server's descriptors and resident bytes, once every worker is back and idle."""
-    settled = {"idle", "spare", "standby", "unavailable"}
-    workers = wait_for(lambda: {each.state for each in (w := server.workers())} <= settled and w)
+
+    def settled():
+        workers = server.workers()
+        calm = {"idle", "spare", "standby", "unavailable"}
+        return all(each.state in calm for each in workers) and workers
+
+    workers = wait_for(settled, "the workers to settle")
     server.wait_until_clean()
     folder = Path(f"/proc/{server.process.pid}")
     pages = int((folder / "statm").read_text().split()[1])

@@ -12,6 +12,7 @@ from mocking import Mock
 from serving import Server, wait_for
 
 MODELS = Path(__file__).resolve().parents[1] / "data/models"
+Z_IMAGE = f"--device cpu --model {MODELS}/z-image"
 GIB = 1 << 30
 SMALL = {"width": 32, "height": 32, "seed": 7}
 
@@ -59,9 +60,9 @@ def test_workers_are_placed_and_all_rehearse(mock, flags, expected):
         ("--model", "needs a value"),
         ("--device cpu --precision f64", "f64"),
         (f"--device cpu --model {MODELS}/flux2-vae", "has no"),
-        (f"--model {MODELS}/z-image --vae {MODELS}/flux2-vae", "takes latents of 32 channels"),
+        (f"{Z_IMAGE} --vae {MODELS}/flux2-vae", "takes latents of 128 channels"),
         (
-            f"--model {MODELS}/z-image --text-encoder {MODELS}/z-image-awkward/text_encoder",
+            f"{Z_IMAGE} --text-encoder {MODELS}/z-image-awkward/text_encoder",
             "gives embeddings",
         ),
     ],

@@ -136,6 +136,13 @@ def test_poison_job_fails_alone(mock, device, attempts):
         server.wait_until_clean()
 
 
+def test_rehearsal_that_kills_its_worker_is_given_up(mock):
+    mock.create("fatal-rehearsals")
+    with mock.serve(*CARD) as server:
+        assert server.connect().generate().route("dit") == ["cuda:0 done"]
+        assert server.status().totals.restarts == 6
+
+
 def test_job_that_advances_outlives_many_deaths(mock):
     for step in range(2, 26, 2):
         mock.on("dit", "sleep", 20, step=step, times=1)  # lets the last report out

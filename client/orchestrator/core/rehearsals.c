@@ -1,6 +1,9 @@
 /* Warming workers before they are needed. Rehearsals run side by side, and beside real calls. */
 #include "client/orchestrator/core/state.h"
 
+/* After these, the rehearsal itself may be what kills the worker; real jobs may still run. */
+enum { LOST_REHEARSALS = 2 };
+
 static uint64_t work_hash(const struct job *job)
 {
     uint32_t shape[] = { job->sampling.width, job->sampling.height, job->sampling.steps,
@@ -52,8 +55,8 @@ void dispatch_rehearsals(struct router *router)
         return;
     EACH_WORKER (worker, router) {
         if ((worker->called && !worker->spare) || !worker_is_idle(worker) ||
-            !worker_is_viable(worker) || !worker->model->described[STAGE_DIT] ||
-            (worker->card && !worker->card->measured))
+            worker->lost_rehearsals >= LOST_REHEARSALS || !worker_is_viable(worker) ||
+            !worker->model->described[STAGE_DIT] || (worker->card && !worker->card->measured))
             continue;
         if (worker->spare)
             rehearse_spare(router, worker);

@@ -117,6 +117,7 @@ static void keep_outputs(struct router *router, struct worker *worker, const Bul
 static void note_success(struct worker *worker)
 {
     worker->warm = true;
+    worker->lost_rehearsals = 0;
     worker->whole = !worker->call.memory_rounds;
     worker->kept_bytes = 0;
 }

@@ -147,6 +147,7 @@ struct worker {
     double deadline_ms, stopped_deadline_ms; /* 0 is none */
     double up_since_ms, start_at_ms, wanted_until_ms, failed_since_ms;
     unsigned losses, failed_starts; /* in a row */
+    unsigned lost_rehearsals;       /* likewise */
     unsigned faults;                /* jobs in a row that it lost */
     uint64_t faulted_job;
     bool on_probation; /* its faults set the card aside */

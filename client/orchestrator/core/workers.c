@@ -185,6 +185,7 @@ static void note_loss(struct router *router, struct worker *worker, Bulkhead__At
     if (!worker->lost_while_starting && router->now_ms - worker->up_since_ms > STEADY_MS)
         worker->losses = 0;
     worker->losses++;
+    worker->lost_rehearsals += worker->call.kind == CALL_REHEARSAL;
     SET_TEXT(worker->message, text);
     task_lose_call(router, worker, end, 0, worker->message);
     ledger_keep_weights(worker);
