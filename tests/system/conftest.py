@@ -1,4 +1,4 @@
-"""What every system test shares: the programs under test and the reference material."""
+"""What every system test shares: the reference material and the helpers."""
 
 from pathlib import Path
 
@@ -11,15 +11,6 @@ pytest.register_assert_rewrite("serving")
 
 
 ROOT = Path(__file__).resolve().parents[2]
-
-
-def pytest_addoption(parser):
-    parser.addoption("--build", default=ROOT / "build", help="the build folder under test")
-
-
-@pytest.fixture(scope="session")
-def build(request):
-    return Path(request.config.getoption("--build")).resolve()
 
 
 @pytest.fixture(scope="session")
