@@ -95,7 +95,7 @@ static enum status choose_weights(DIR *directory, const char *folder, char name[
                     "%s/%s is a pickle, which can run code and is never loaded; convert it to "
                     "safetensors",
                     folder, name);
-    return fail(err, ST_INVALID, "%s has no weights: no .safetensors file is there", folder);
+    return fail(err, ST_INVALID, "%s has no .safetensors file", folder);
 }
 
 static enum status add_shard(struct arena *arena, const char *path, struct weight_file *all,

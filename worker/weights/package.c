@@ -204,9 +204,9 @@ static enum status open_folder(struct package *package, struct error *err)
     package->layout = MODEL_PART_FOLDER;
     if (folder_weights(&package->arena, package->model, &package->file, &files, err) == ST_OK)
         return ST_OK;
-    if (package->file.path)
+    if (package->file.path) /* it has weights, and they are at fault */
         return err->status;
-    return fail(err, err->status, "%s, and no model_index.json either", err->text);
+    return fail(err, err->status, "there is no model_index.json, and %s", err->text);
 }
 
 static enum status open_model(struct package *package, struct error *err)
