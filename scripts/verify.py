@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from reference.comparison import Comparison
+from reference.comparison import Comparison, default_device
 from reference.families import FAMILIES, quieten
 from reference.geometries import full_size
-from reference.options import add_shared_options
+from reference.options import add_programs_option
 from reference.request import Request
 from reference.sources import Folder, RandomFolder
 
@@ -28,7 +28,8 @@ def parse_options() -> argparse.Namespace:
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("model", nargs="?", type=Path, help="a diffusers folder")
     model.add_argument("--random", choices=FAMILIES, help="make random weights of this family")
-    add_shared_options(parser)
+    add_programs_option(parser)
+    parser.add_argument("--device", default=default_device(), help="cpu or cuda:N")
     parser.add_argument("--precision", nargs="+", choices=("f32", "bf16", "fp8"), default=["bf16"])
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--size", nargs=2, type=int, default=(1024, 1024), metavar=("W", "H"))

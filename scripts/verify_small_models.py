@@ -15,9 +15,9 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 
 from reference import autoencoders
-from reference.comparison import Comparison
+from reference.comparison import Comparison, default_device
 from reference.families import quieten
-from reference.options import add_shared_options
+from reference.options import add_programs_option
 from reference.request import Request
 from reference.sources import Folder
 from verify import PROMPT
@@ -25,13 +25,14 @@ from verify import PROMPT
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def download(repository: str) -> Path:
+def fetch(repository: str) -> Path:
+    if Path(repository).is_dir():
+        return Path(repository).resolve()
     return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
 
-def compare_text(comparison: Comparison, folder: Path) -> None:
-    """The demo's folder, with Qwen3's encoder and tokenizer."""
-    qwen = download("Qwen/Qwen3-0.6B")
+def compare_text(comparison: Comparison, qwen: Path, folder: Path) -> None:
+    """Makes `folder` the demo's, but for its text encoder and tokenizer."""
     for part in ("text_encoder", "tokenizer"):
         (folder / part).symlink_to(qwen)
     for part in ("model_index.json", "scheduler"):
@@ -39,8 +40,7 @@ def compare_text(comparison: Comparison, folder: Path) -> None:
     comparison.text(Folder(folder), Request(PROMPT, 16, 16, 1, 4.0, negative="blurry, " * 40))
 
 
-def compare_autoencoder(comparison: Comparison) -> None:
-    folder = download("stabilityai/sd-vae-ft-mse")
+def compare_autoencoder(comparison: Comparison, folder: Path) -> None:
     vae = diffusers.AutoencoderKL.from_pretrained(folder)
     picture = Image.open(ROOT / "tests" / "data" / "inputs" / "picture.png").resize((160, 96))
     latent = autoencoders.encode(vae, np.asarray(picture))
@@ -49,13 +49,16 @@ def compare_autoencoder(comparison: Comparison) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_shared_options(parser)
+    add_programs_option(parser)
+    parser.add_argument("--device", default=default_device(), help="cpu or cuda:N")
+    parser.add_argument("--qwen3", default="Qwen/Qwen3-0.6B", help="a hub name or a folder")
+    parser.add_argument("--vae", default="stabilityai/sd-vae-ft-mse", help="likewise")
     options = parser.parse_args()
     quieten()
     comparison = Comparison(options.programs, options.device, ["f32", "bf16"])
     with tempfile.TemporaryDirectory() as folder:
-        compare_text(comparison, Path(folder))
-    compare_autoencoder(comparison)
+        compare_text(comparison, fetch(options.qwen3), Path(folder))
+    compare_autoencoder(comparison, fetch(options.vae))
     sys.exit(0 if comparison.passed else 1)
 
 

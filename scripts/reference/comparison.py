@@ -50,6 +50,10 @@ class Row:
         return f"{self.stage:<12}{self.precision:<10}{figures}  {verdict}"
 
 
+def default_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
 def _shared(tensor: Tensor) -> bulkhead.SharedTensor:
     return bulkhead.SharedTensor.from_array(tensor.cpu().numpy())
 
@@ -75,6 +79,8 @@ class Comparison:
     def __post_init__(self) -> None:
         torch.set_grad_enabled(False)
         torch.backends.cudnn.allow_tf32 = False
+        if self.device != "cpu":
+            torch.cuda.set_device(self.device)
         print(f"{'stage':<12}{'precision':<10}{'Bulkhead':>10}{'PyTorch':>10}{'ratio':>7}")
 
     @property

@@ -1,9 +1,7 @@
-"""The flags of every script that runs Bulkhead."""
+"""The flag of every script that runs Bulkhead."""
 
 import argparse
 from pathlib import Path
-
-import torch
 
 
 def _programs(text: str) -> Path:
@@ -12,10 +10,8 @@ def _programs(text: str) -> Path:
     return Path(text)
 
 
-def add_shared_options(parser: argparse.ArgumentParser) -> None:
+def add_programs_option(parser: argparse.ArgumentParser) -> None:
     built = Path(__file__).resolve().parents[2] / "build" / "bin"
     parser.add_argument(
         "--programs", type=_programs, default=str(built), help="the folder of Bulkhead's programs"
     )
-    device = "cuda:0" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", default=device, help="cpu or cuda:N")

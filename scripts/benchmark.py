@@ -1,0 +1,136 @@
+"""Time Bulkhead beside diffusers on the first GPU, in one run, on random weights of the real sizes.
+
+The peers compile side by side, in a process each, and then take turns alone on the card. Writes
+benchmark.md, benchmark.svg and benchmark.json, which also holds `bulkhead bench`'s full reports.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from reference.options import add_programs_option
+from timing import report
+from timing.parts import PARTS, Part
+
+UNGUIDED = {"z-image": 0, "lumina2": 1, "qwen-image": 1}
+
+
+def serve_peers(part: Part, peers: tuple[str, ...], parent: Connection) -> None:
+    from timing import peers as implementation  # so that the parent does without PyTorch
+
+    implementation.serve(part, peers, parent)
+
+
+class PeerProcess:
+    def __init__(self, part: str, peers: tuple[str, ...]) -> None:
+        self.part, self.peers = part, peers
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve_peers, args=(PARTS[part], peers, theirs))
+        self.process.start()
+        theirs.close()
+
+    def end(self) -> None:
+        self.process.terminate()
+        self.process.join()
+
+
+@dataclass
+class Benchmark:
+    options: argparse.Namespace
+    times: report.Times
+    setting: str = ""
+    reports: dict[str, dict] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+
+    def say(self, text: str) -> None:
+        print(f"{time.monotonic() - self.started:4.0f} s  {text}", flush=True)
+
+    def fail(self, text: str) -> None:
+        self.failures.append(text)
+        self.say(f"FAILED: {text}")
+
+    def record(self, part: str, column: str, ms: float) -> None:
+        """Saves as it goes, so that an interrupted run keeps what it has."""
+        self.times[part][column] = ms
+        self.say(f"{part}, {column}: {ms:.1f} ms")
+        data = {"setting": self.setting, "ms": self.times, "bulkhead_bench": self.reports}
+        (self.options.output / "benchmark.json").write_text(json.dumps(data, indent=1))
+        (self.options.output / "benchmark.md").write_text(report.table(self.times, self.setting))
+
+    def time_peers(self) -> None:
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+        children = []
+        try:
+            for name in self.times:
+                plain = tuple(peer for peer in PARTS[name].peers if peer != "fp8")
+                children.append(PeerProcess(name, plain))
+                if "fp8" in PARTS[name].peers:
+                    children.append(PeerProcess(name, ("fp8",)))
+            for child in children:
+                child.pipe.poll(None)
+                self.say(f"{child.part} is warm: {', '.join(child.peers)}")
+            for child in children:
+                self.take_turn(child)
+                child.end()
+        finally:
+            for child in children:
+                child.end()
+
+    def take_turn(self, child: PeerProcess) -> None:
+        try:
+            self.setting = child.pipe.recv()
+            child.pipe.send("go")
+            for peer in child.peers:
+                self.record(child.part, peer, child.pipe.recv())
+        except (EOFError, BrokenPipeError):
+            self.fail(f"diffusers' {child.part} ended early")
+
+    def time_bulkhead(self, name: str, precision: str) -> None:
+        """Parts with the same settings share a run."""
+        part = PARTS[name]
+        flags = (
+            f"--model random:{part.family} --precision {precision} --size {part.side}x{part.side} "
+            f"--steps {part.steps} --guidance {UNGUIDED[part.family]} --tokens {part.tokens} "
+            f"--repeat {self.options.repeat} --device cuda:0 --no-cpu-fallback --json"
+        )
+        if flags not in self.reports:
+            command = [self.options.programs / "bulkhead", "bench", *flags.split()]
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode:
+                self.fail(f"bulkhead bench {flags}: {done.stderr.strip()}")
+                return
+            self.reports[flags] = json.loads(done.stdout)
+        self.record(name, f"bulkhead {precision}", self.reports[flags][f"{part.work}_ms"]["median"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of: {', '.join(PARTS)}")
+    add_programs_option(parser)
+    parser.add_argument("--output", type=Path, default=Path("build"), help="the results' folder")
+    parser.add_argument("--repeat", type=int, default=3, help="Bulkhead's timed requests")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part called {', '.join(unknown)}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    benchmark = Benchmark(options, {name: {} for name in options.parts or PARTS})
+    benchmark.time_peers()
+    for name in benchmark.times:
+        for precision in PARTS[name].precisions:
+            benchmark.time_bulkhead(name, precision)
+    report.plot(benchmark.times, benchmark.setting, options.output / "benchmark.svg")
+    print(report.table(benchmark.times, benchmark.setting))
+    sys.exit("\n".join(benchmark.failures) or 0)
+
+
+if __name__ == "__main__":
+    main()

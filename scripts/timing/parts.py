@@ -1,0 +1,36 @@
+"""What the benchmark measures, on both sides."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    title: str
+    work: str  # "step", "vae", "text" or "whole", as `bulkhead bench` names them
+    family: str
+    peers: tuple[str, ...]  # of "eager", "compiled" and "fp8", which is compiled too
+    side: int = 1024
+    steps: int = 4
+
+    @property
+    def tokens(self) -> int:
+        return 32 if self.family == "z-image" else 64
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        return ("bf16", "fp8") if "fp8" in self.peers else ("bf16",)
+
+
+_ALL = ("eager", "compiled", "fp8")
+
+PARTS = {
+    "z-image": Part("Z-Image forward", "step", "z-image", _ALL, steps=8),
+    "qwen-image": Part("Qwen-Image forward", "step", "qwen-image", _ALL),
+    "lumina2": Part("Lumina 2 forward", "step", "lumina2", _ALL),
+    "flux-vae": Part("FLUX VAE decode", "vae", "z-image", _ALL[:2], steps=8),
+    "qwen-vae": Part("Qwen-Image VAE decode", "vae", "qwen-image", _ALL[:1]),
+    "text": Part("Qwen3-4B, 32 tokens", "text", "z-image", _ALL[:1], steps=8),
+    "request": Part("Z-Image-Turbo, 8 steps", "whole", "z-image", _ALL, steps=8),
+    "512": Part("Z-Image forward, 512x512", "step", "z-image", _ALL[:2], side=512, steps=8),
+    "2048": Part("Z-Image forward, 2048x2048", "step", "z-image", _ALL[:2], side=2048, steps=2),
+}
