@@ -10,11 +10,18 @@ $(BUILD)/tests/%_test: $(BUILD)/obj/tests/unit/%_test.o $(SUPPORT) $$(UNIT_ARCHI
 	@$(CC) $(LDFLAGS) -o $@ $< -Wl,--start-group $(filter %.a,$^) -Wl,--end-group \
 	    $(UNIT_LIBS) $(COMMON_LIBS) -lcmocka
 
-.PHONY: test test-unit test-system
+.PHONY: test test-sanitized test-unit test-system
 test: test-packages
 	@$(MAKE) --no-print-directory all $(UNIT_TESTS) lint $(CHECKS)
 	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-system
+
+# The unit and system tests again, under ASan and UBSan.
+SANITIZED := BUILD=$(BUILD)/sanitized OPTIMIZE='-O1 -g1' \
+             SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
+test-sanitized: test-packages
+	@$(MAKE) --no-print-directory $(SANITIZED) test-unit
+	@$(MAKE) --no-print-directory $(SANITIZED) test-system
 
 test-unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
