@@ -1,15 +1,19 @@
 /* Every op on a card against its scalar definition, in each way that the executor can be set.
  *
- * usage: ops_test [PATTERN]    runs the tests whose names match */
+ * usage: ops_test [PATTERN [WORD]]    the tests whose names match, on the cases that have the word
+ */
 #include "tests/gpu/options.h"
 #include "tests/support/op_cases.h"
 #include "tests/support/testing.h"
+
+static const char *only;
 
 static void agrees_with_the_definitions(void **state)
 {
     struct op_harness harness = {
         .open = cuda_executor_open,
         .options = gpu_options(*(const struct executor_options *)*state),
+        .only = only,
         .large = true,
         .chains = 20,
         .quiet = true,
@@ -37,5 +41,6 @@ int main(int argc, char **argv)
 
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    only = argc > 2 ? argv[2] : NULL;
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
