@@ -1,7 +1,10 @@
-# Only the toolkit's headers are needed to build; its libraries are found at run time.
+# Only the headers of CUDA 12 or later are needed to build; its libraries are found at run time.
 # `make CUDA_HOME=` builds without GPU support.
-cuda_with_headers = $(if $(wildcard $(1)/include/cublasLt.h),$(if $(wildcard $(1)/include/nvrtc.h),$(1)))
-CUDA_HOME ?= $(firstword $(foreach folder,/usr/local/cuda /opt/cuda /usr,$(call cuda_with_headers,$(folder))))
+cuda_with_headers = $(shell cd $(1)/include 2>/dev/null && test -e cublasLt.h -a -e nvrtc.h && \
+                      grep -qs cuTensorMapEncodeTiled cuda.h && echo $(1))
+ifeq ($(origin CUDA_HOME),undefined)
+CUDA_HOME := $(firstword $(foreach folder,/usr/local/cuda /opt/cuda /usr,$(call cuda_with_headers,$(folder))))
+endif
 HAVE_CUDA := $(if $(CUDA_HOME),$(call cuda_with_headers,$(CUDA_HOME)))
 
 ifneq ($(HAVE_CUDA),)

@@ -106,7 +106,7 @@ uint64_t card_overhead_bytes(const struct card *card)
     uint64_t threads = (uint64_t)card->multiprocessors *
                        attribute(card->device, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
 
-    return threads * KIB + 440 * MIB;
+    return threads * KIB + 384 * MIB;
 }
 
 enum status cuda_survey(struct cuda_survey *out, struct error *err)

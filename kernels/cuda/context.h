@@ -9,5 +9,6 @@ enum status card_open(struct card *card, const struct executor_options *options,
 void card_close(struct card *card);
 
 /* What this process holds on the card beyond its own allocations, now and once every library has
- * loaded its kernels. Ask before allocating. */
+ * loaded its kernels. An estimate, on the safe side: the card's free memory cannot tell, since
+ * several workers start at once, and the figure grows after a grant has been shared out. */
 uint64_t card_overhead_bytes(const struct card *card);

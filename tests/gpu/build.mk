@@ -29,8 +29,8 @@ $(FAKE_CARD)/libcuda.so.1: $(call objects,tests/gpu/fake)
 	$(link) -shared
 	@ln -sf libcuda.so.1 $(@D)/libcublasLt.so.13
 
-check-fake-card: $(BUILD)/tests/gpu/memory_test $(FAKE_CARD)/libcuda.so.1
-	@LD_LIBRARY_PATH=$(FAKE_CARD) $<
+check-fake-card: $(BUILD)/tests/gpu/driver_test $(BUILD)/tests/gpu/memory_test $(FAKE_CARD)/libcuda.so.1
+	@set -e; for test in $(filter %_test,$^); do LD_LIBRARY_PATH=$(FAKE_CARD) $$test; done
 else
 test-gpu:
 	@echo "this build has no GPU support: there is no CUDA toolkit"; false

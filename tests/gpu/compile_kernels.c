@@ -26,8 +26,11 @@ static int variant_count;
 static void add_variant(const char *name, const char *defines, long only)
 {
     static const int capabilities[] = { 80, 89, 90, 120 };
+    int major = 0, minor = 0;
 
-    for (size_t i = 0; i < COUNT_OF(capabilities); i++) {
+    nvrtc.nvrtcVersion(&major, &minor);
+    size_t known = COUNT_OF(capabilities) - (100 * major + minor < 1208); /* sm_120 came in 12.8 */
+    for (size_t i = 0; i < known; i++) {
         if (only && only != capabilities[i])
             continue;
         if (variant_count == MAX_VARIANTS)

@@ -4,7 +4,7 @@
 static enum status absent(struct error *err)
 {
     return fail(err, ST_NO_DRIVER,
-                "this build has no GPU support: install the CUDA toolkit and build again");
+                "this build has no GPU support: install CUDA 12 or later and build again");
 }
 
 enum status cuda_executor_open(const struct executor_options *options,

@@ -28,5 +28,5 @@ struct expand_arguments {
     unsigned long long patches;    /* struct factors[patch_count] */
     int patch_count;
     int first_row;      /* of `from` in the matrix that the patches are for */
-    struct packed grid; /* fp8 values that `from` was merged from; else dtype DT_NONE */
+    struct packed grid; /* what `from` was merged from, or itself; fp8 keeps its scales */
 };
