@@ -1,1 +1,1 @@
-"""The parts of benchmark.py."""
+"""What the benchmarks are made of."""

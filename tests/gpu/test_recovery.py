@@ -2,7 +2,8 @@
 
 import pytest
 
-from bench_recovery import Work, attempts, decode_on_a_full_card, measure_kills
+from bench_recovery import decode_on_a_full_card, measure_kills
+from timing.serving import Work, attempts
 
 
 @pytest.mark.parametrize("spare", [False, True])
