@@ -156,16 +156,18 @@ class Latency(_message.Message):
     def __init__(self, stage: _Optional[_Union[_stage_pb2.Stage, str]] = ..., bounds_ms: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., sum_ms: _Optional[float] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ["defaults", "family", "name", "size_multiple"]
+    __slots__ = ["aliases", "defaults", "family", "name", "size_multiple"]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
+    aliases: _containers.RepeatedScalarFieldContainer[str]
     defaults: _stage_pb2.Sampling
     family: str
     name: str
     size_multiple: int
-    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[_stage_pb2.Sampling, _Mapping]] = ..., size_multiple: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[_stage_pb2.Sampling, _Mapping]] = ..., size_multiple: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ["attempts", "failure", "image", "job", "model", "sampling", "total_ms", "warnings"]

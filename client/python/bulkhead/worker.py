@@ -56,7 +56,8 @@ class Worker:
         self._job = 0
         self._abandoned: list[SegmentName] = []  # which a silent worker may yet create
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.linger, self._socket.reconnect_ivl = 0, 10
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.setsockopt(zmq.RECONNECT_IVL, 10)
         self._socket.connect(endpoint)
 
     @classmethod

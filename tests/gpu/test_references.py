@@ -1,0 +1,43 @@
+"""The first card's pictures, against those that diffusers made in f32. Nothing may be rerouted."""
+
+import math
+
+import pytest
+
+from references import LEAST_PSNR_DB, MOST_STAGE_ERROR, CommandLine, each
+
+# Of the error that diffusers itself makes in bf16.
+BF16_FACTOR = 1.5
+BF16_ALLOWANCE_DB = 20 * math.log10(BF16_FACTOR)
+
+
+@pytest.fixture
+def f32(build, tmp_path):
+    return CommandLine(build, tmp_path, "cuda:0", "f32")
+
+
+@pytest.fixture
+def bf16(build, tmp_path):
+    return CommandLine(build, tmp_path, "cuda:0", "bf16")
+
+
+@each("pipelines")
+def test_generate_in_f32_gives_diffusers_picture(f32, case):
+    assert f32.generate_psnr_db(case) >= LEAST_PSNR_DB
+
+
+@each("pipelines", having="bf16_psnr_db")
+def test_generate_in_bf16_is_as_close_as_diffusers(bf16, case):
+    assert bf16.generate_psnr_db(case) >= case["bf16_psnr_db"] - BF16_ALLOWANCE_DB
+
+
+@each("autoencoders")
+def test_decode_is_as_close_as_diffusers(f32, bf16, case):
+    assert f32.decode_psnr_db(case) >= LEAST_PSNR_DB
+    assert bf16.decode_psnr_db(case) >= case["bf16_psnr_db"] - BF16_ALLOWANCE_DB
+
+
+@each("autoencoders", having="bf16_encode_error")
+def test_encode_is_as_close_as_diffusers(f32, bf16, case):
+    assert f32.encode_error(case) <= MOST_STAGE_ERROR
+    assert bf16.encode_error(case) <= BF16_FACTOR * case["bf16_encode_error"]

@@ -1,0 +1,116 @@
+"""The CPU's pictures and tensors, against those that diffusers made in f32."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from bulkhead import Sampling, SharedTensor, Worker
+from containers import read_safetensors, write_safetensors
+from reference.metrics import psnr_db, relative_error
+from references import (
+    BY_NAME,
+    CASES,
+    DATA,
+    LEAST_PSNR_DB,
+    MOST_STAGE_ERROR,
+    CommandLine,
+    each,
+    expected_pixels,
+    expected_tensors,
+    request_of,
+)
+from serving import Server
+
+PLAIN = BY_NAME["z-image-plain"]
+
+
+@pytest.fixture
+def cli(build, tmp_path):
+    return CommandLine(build, tmp_path)
+
+
+@each("pipelines")
+def test_generate_gives_diffusers_picture(cli, case):
+    assert cli.generate_psnr_db(case) >= LEAST_PSNR_DB
+
+
+@each("autoencoders")
+def test_decode_gives_diffusers_picture(cli, case):
+    assert cli.decode_psnr_db(case) >= LEAST_PSNR_DB
+
+
+@each("autoencoders", having="bf16_encode_error")
+def test_encode_gives_diffusers_latent(cli, case):
+    assert cli.encode_error(case) <= MOST_STAGE_ERROR
+
+
+@pytest.mark.parametrize("model", sorted({case["model"] for case in CASES["pipelines"]}))
+def test_embeddings_and_latents_are_diffusers_own(build, model):
+    """Far stricter than 50 dB, which these small models reach even in bf16."""
+    options = {"program": build / "bin" / "bulkhead-worker", "flags": ["--precision", "f32"]}
+    cases = [
+        c for c in CASES["pipelines"] if c["model"] == model and not {"image", "lora"} & set(c)
+    ]
+    with (
+        Worker.start("text", DATA / model, **options) as text,
+        Worker.start("dit", DATA / model, **options) as dit,
+    ):
+        for case in cases:
+            request, expected = request_of(case), expected_tensors(case)
+            names = [name for name in ("prompt", "negative") if name in expected]
+            encoded = text.encode_text(
+                request.prompt, request.negative or "", guided=len(names) > 1
+            )
+            prompts = [SharedTensor.from_array(expected[name]) for name in names]
+            denoised = dit.denoise(Sampling(**request.sampling()), *prompts)
+            tensors = encoded.tensors + denoised.tensors
+            for name, tensor in zip([*names, "latent"], tensors, strict=True):
+                error = relative_error(tensor.numpy(), expected[name])
+                assert error <= MOST_STAGE_ERROR, f"{case['name']}: {name}"
+
+
+def with_changed_w2(folder, change):
+    """The plain case, on a copy of its model."""
+    model = shutil.copytree(DATA / PLAIN["model"], folder / "model")
+    path = model / "transformer" / "diffusion_pytorch_model.safetensors"
+    tensors = read_safetensors(path)
+    name = "layers.0.feed_forward.w2.weight"
+    tensors[name] = change(tensors[name].astype(np.float32))
+    write_safetensors(path, tensors)
+    return PLAIN | {"model": model}
+
+
+def test_activations_beyond_f16_leave_the_picture_alone(cli, tmp_path):
+    """A norm follows w2, and takes the factor out again."""
+    case = with_changed_w2(tmp_path, lambda weight: weight * 2**22)
+    assert cli.generate_psnr_db(case) >= LEAST_PSNR_DB
+
+
+def test_a_nan_weight_names_stage_and_step_and_saves_nothing(cli, tmp_path):
+    def spoil(weight):
+        weight[3, 5] = np.nan
+        return weight
+
+    done = cli.try_generate(with_changed_w2(tmp_path, spoil))
+    assert done.returncode != 0
+    assert "dit" in done.stderr.lower() and "step 1" in done.stderr, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_long_prompt_in_the_same_queue_changes_nothing(build):
+    sampling = request_of(PLAIN).sampling()
+    flags = ["--model", DATA / PLAIN["model"], "--device", "cpu", "--precision", "f32"]
+    with Server(build, *flags, "--prompt-cache", 0) as server:
+        client = server.connect()
+        alone = client.generate(PLAIN["prompt"], **sampling).picture
+        prompts = ["green tile, " * 100, PLAIN["prompt"], "green tile, " * 99]
+        jobs = [client.submit(prompt, **sampling) for prompt in prompts]
+        between = [client.wait(job) for job in jobs][1].picture
+    assert np.array_equal(between, alone)
+    assert psnr_db(alone, expected_pixels(PLAIN)) >= LEAST_PSNR_DB
+
+
+def test_qwen_image_is_guided_without_a_negative_prompt(cli):
+    weak, strong = (cli.generate(BY_NAME["qwen-image-guided"] | {"guidance": g}) for g in (2, 6))
+    assert psnr_db(weak, strong) < 40
