@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 
-from schemas import stage_pb2
+from bulkhead import stage_pb2
 from serving import Server
 
 Call = namedtuple("Call", "kind stage device pid job bytes")

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from schemas import job_pb2, stage_pb2
+from bulkhead import job_pb2, stage_pb2
 
 TIMEOUT_S = 120
 SHM = Path("/dev/shm")

@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from schemas import job_pb2
+from bulkhead import job_pb2
 from serving import Server, is_running, wait_for
 
 CPU = ("--device", "cpu")

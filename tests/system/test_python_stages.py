@@ -2,14 +2,14 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
 import bulkhead
-import schemas
 from bulkhead import Sampling, SharedTensor, Worker, job_pb2, stage_pb2
 from references import DATA
 
@@ -33,13 +33,21 @@ def prompt():
     return SharedTensor.from_array(np.ones((5, 64), np.float32))
 
 
-@pytest.mark.parametrize("modules", [(stage_pb2, schemas.stage_pb2), (job_pb2, schemas.job_pb2)])
-def test_the_generated_code_matches_the_schemas(modules):
+def test_the_generated_code_matches_the_schemas(tmp_path):
     """If not, run `make python-schemas`."""
-    ours, current = (
-        FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb) for module in modules
-    )
-    assert ours.message_type == current.message_type and ours.enum_type == current.enum_type
+    command = [
+        "protoc",
+        f"--descriptor_set_out={tmp_path}/set",
+        "proto/stage.proto",
+        "proto/job.proto",
+    ]
+    subprocess.run(command, cwd=DATA.parents[1], check=True)
+    schemas = FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
+    for schema, module in zip(schemas, (stage_pb2, job_pb2), strict=True):
+        for field in (field for message in schema.message_type for field in message.field):
+            field.ClearField("json_name")  # which generated code leaves out
+        ours = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        assert ours.message_type == schema.message_type and ours.enum_type == schema.enum_type
 
 
 def test_three_workers_make_a_picture_and_leave_nothing(start):
