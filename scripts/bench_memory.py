@@ -75,7 +75,7 @@ def measure(work: Work, vram: str | None, *settings: object) -> tuple[Json, byte
         for _ in range(3 if vram else 1):
             server.render(*settings, "--steps", 1)
         result, picture = server.render(*settings)
-        row = {"model": work.model, "vram": vram, "steps": work.steps}
+        row: Json = {"model": work.model, "vram": vram, "steps": work.steps}
         row |= {"ms": round(result["total_ms"]), "host_gib": host_peak_bytes(server) / GIB}
         row |= {f"{each['stage']}_ms": round(each["ms"]) for each in result["attempts"]}
     return row | {"card_gib": peak.bytes / GIB}, picture
