@@ -264,7 +264,7 @@ extern const double latency_bounds_ms[LATENCY_BOUNDS];
 /* leases.c */
 struct lease *lease_create(struct router *router, const struct job *payer, uint64_t bytes);
 struct lease *lease_hold(struct lease *lease);
-void lease_drop(struct router *router, struct lease **lease);
+void lease_drop(struct router *router, struct lease **holder);
 void leases_disown(struct router *router, const struct job *job);
 void tensor_hold(struct held_tensor *out, struct lease *lease, const Bulkhead__Tensor *tensor);
 Bulkhead__Tensor *tensor_show(const struct held_tensor *tensor, struct announcement *out);
