@@ -90,8 +90,8 @@ static uint64_t scratch_bytes(const void *context, const struct plan *plan, cons
 
 static bool fuses(const void *context, const struct plan *plan, const struct node *linear)
 {
-    (void)context, (void)plan, (void)linear;
-    return true;
+    (void)context, (void)plan;
+    return !linear->in[1].buffer;
 }
 
 static void describe(struct executor *self, struct device_facts *out)

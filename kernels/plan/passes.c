@@ -133,6 +133,23 @@ static int quantise_operand(struct plan *p, int at)
     return at;
 }
 
+/* A rope works in place, so the product that makes its operand can just as well turn it. */
+static bool fuse_rope(struct plan *p, int at)
+{
+    struct node fused = p->nodes[at];
+    const struct node *next = &p->nodes[at + 1];
+
+    if (at + 1 == p->node_count || next->op != OP_QK_ROPE || !same_place(next->out, fused.out))
+        return false;
+    fused.in[1] = next->in[1];
+    fused.as.linear.rope = next->as.rope;
+    if (!p->caps.fuses(p->caps.context, p, &fused))
+        return false;
+    p->nodes[at] = fused;
+    remove_node(p, at + 1);
+    return true;
+}
+
 static void fuse_epilogue(struct plan *p, int at)
 {
     struct node fused = p->nodes[at];
@@ -191,7 +208,7 @@ void plan_optimise(struct plan *p)
             continue;
         if (p->caps.fp8 && weight_takes_fp8(p->nodes[i].as.linear.layer.weight))
             i = quantise_operand(p, i);
-        if (p->caps.fuses && !plan_failed(p))
+        if (p->caps.fuses && !plan_failed(p) && !fuse_rope(p, i))
             fuse_epilogue(p, i);
     }
     /* Last, since the passes above take each buffer to have one meaning. */

@@ -98,7 +98,7 @@ uint64_t val_offset(const struct plan *plan, val x)
 }
 
 static int present(const struct weight *first, const struct weight *second,
-                   const struct weight *out[NODE_MAX_WEIGHTS])
+                   const struct weight *out[2])
 {
     out[0] = first ? first : second;
     out[1] = first ? second : NULL;
@@ -108,8 +108,11 @@ static int present(const struct weight *first, const struct weight *second,
 int node_weights(const struct node *node, const struct weight *out[NODE_MAX_WEIGHTS])
 {
     switch (node->op) {
-    case OP_LINEAR:
-        return present(node->as.linear.layer.weight, node->as.linear.layer.bias, out);
+    case OP_LINEAR: {
+        int count = present(node->as.linear.layer.weight, node->as.linear.layer.bias, out);
+        const struct rope *rope = &node->as.linear.rope;
+        return count + present(rope->q_gain, rope->k_gain, out + count);
+    }
     case OP_NORM:
         return present(node->as.norm.branch.gain, node->as.norm.norm.gain, out);
     case OP_QK_ROPE:

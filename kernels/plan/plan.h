@@ -8,7 +8,7 @@ enum { PLAN_ALIGN_BYTES = 256 };
 
 /* Each with its node's in[] and `as` member. ops.h has the arithmetic. */
 enum op {
-    OP_LINEAR,     /* x; linear */
+    OP_LINEAR,     /* x, the table of a fused OP_QK_ROPE; linear */
     OP_ACT,        /* x; act */
     OP_GLU,        /* x; act */
     OP_NORM,       /* x, h, gate, scale, shift; norm */
@@ -45,6 +45,7 @@ struct node {
             struct linear layer;
             enum activation act; /* applied to the result */
             bool glu;            /* the result goes through op_glu(act) instead */
+            struct rope rope;    /* applied to the result, if there is a table */
         } linear;
         enum activation act;
         struct {
@@ -74,7 +75,7 @@ struct caps {
     enum dtype activation; /* DT_F32 or DT_BF16 */
     bool fp8;              /* products take fp8 operands, unless their weight is sensitive */
     const void *context;
-    /* Whether to run this OP_LINEAR with its act or glu in the product's epilogue. */
+    /* Whether to run this OP_LINEAR with its act, glu or rope in the product's epilogue. */
     bool (*fuses)(const void *context, const struct plan *plan, const struct node *linear);
     uint64_t (*scratch_bytes)(const void *context, const struct plan *plan,
                               const struct node *node);
@@ -109,7 +110,7 @@ static inline int64_t val_stride(const struct plan *plan, val x)
 uint64_t val_offset(const struct plan *plan, val x);
 
 /* The weights that a node reads; returns how many. */
-enum { NODE_MAX_WEIGHTS = 2 };
+enum { NODE_MAX_WEIGHTS = 4 };
 int node_weights(const struct node *node, const struct weight *out[NODE_MAX_WEIGHTS]);
 
 /* For profiles: "linear", "attention"; and the multiplications and additions of its products. */

@@ -49,7 +49,7 @@ static void record_product(struct draw *d, int variant)
         { 4128, 400, 1920 },
         { 4096, 528, 2048 },
         { 2050, 1040, 2864 },
-        { 385, 48, 80 },
+        { 1025, 48, 80 },
     };
     const int *shape = shapes[variant / 3];
     struct linear layer = { draw_matrix(d, DT_BF16, shape[2], shape[1]),
@@ -60,6 +60,22 @@ static void record_product(struct draw *d, int variant)
         y = variant % 3 == 1 ? op_glu(d->plan, y, ACT_SILU) : op_act(d->plan, y, ACT_GELU_TANH);
     draw_name(d, "product %dx%dx%d, epilogue %d", shape[0], shape[1], shape[2], variant % 3);
     output(d, y);
+}
+
+static void record_rope(struct draw *d, int variant)
+{
+    enum { ROWS = 2100, DEPTH = 272 };
+    struct rope how = { .heads = { 9, 3, variant & 1 ? 96 : 128 }, .eps = 1e-5f };
+    int cols = (how.heads.query + 2 * how.heads.kv) * how.heads.size;
+    struct linear layer = { draw_matrix(d, DT_BF16, cols, DEPTH), draw_vector(d, cols, 0), false };
+    val table = draw_input(d, AS_F32, ROWS, how.heads.size, 0, 0.7f);
+
+    if (variant < 2) {
+        how.q_gain = draw_vector(d, how.heads.size, 1);
+        how.k_gain = draw_vector(d, how.heads.size, 1);
+    }
+    draw_name(d, "product and rope, heads of %d, gains %d", how.heads.size, variant < 2);
+    output(d, op_qk_rope(d->plan, op_linear(d->plan, input(d, ROWS, DEPTH, 1), layer), table, how));
 }
 
 static struct conv draw_conv(struct draw *d, int in, int out, bool upsample)
@@ -252,7 +268,8 @@ static void agrees_with_f32(void **state)
     struct executor *executor = open_executor(*options);
     for (struct tile_case *c = cases; c < cases + set.blocks; c++) {
         struct pool own = { 0 };
-        bool wanted = c->expected && (!fp8 || c->record == record_product);
+        bool wanted =
+            c->expected && (!fp8 || c->record == record_product || c->record == record_rope);
         const float *got = wanted ? run_case(executor, c, &own) : NULL;
 
         failures += got && !judge(c, got, fp8 ? FP8_TOLERANCE : BF16_TOLERANCE);
@@ -265,10 +282,8 @@ static void agrees_with_f32(void **state)
 static int make_references(void **state)
 {
     static const struct op_family families[] = {
-        { record_attention, 7, true },
-        { record_product, 12, true },
-        { record_conv, 5, true },
-        { record_band, 1, true },
+        { record_attention, 7, true }, { record_product, 12, true }, { record_rope, 3, true },
+        { record_conv, 5, true },      { record_band, 1, true },
     };
 
     (void)state;

@@ -65,6 +65,23 @@ static void neighbours_fuse_as_far_as_the_executor_can(void **state)
                OP_NORM);
 }
 
+static val turned(val x, int rows)
+{
+    val table = plan_input(p, 2, DT_F32, rows, 8);
+    val qkv = view_rows(p, project(x, &square), 0, rows);
+
+    return op_qk_rope(p, qkv, table, (struct rope){ .heads = { 2, 1, 8 } });
+}
+
+static void a_rope_joins_the_product_only_if_it_turns_all_of_it(void **state)
+{
+    (void)state;
+    EXPECT_OPS(project(turned(begin((struct caps){ .fuses = always }), 5), &square), OP_LINEAR,
+               OP_LINEAR);
+    EXPECT_OPS(project(turned(begin((struct caps){ .fuses = always }), 4), &square), OP_LINEAR,
+               OP_QK_ROPE, OP_LINEAR);
+}
+
 static void fp8_takes_a_node_only_where_no_row_kernel_makes_the_operand(void **state)
 {
     (void)state;
@@ -164,6 +181,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(neighbours_fuse_as_far_as_the_executor_can),
+        cmocka_unit_test(a_rope_joins_the_product_only_if_it_turns_all_of_it),
         cmocka_unit_test(fp8_takes_a_node_only_where_no_row_kernel_makes_the_operand),
         cmocka_unit_test(fresh_results_are_made_where_they_are_joined),
         cmocka_unit_test(the_first_error_is_kept_with_its_label),

@@ -223,10 +223,11 @@ template <int SLOTS, int SLOT_BYTES, int BLOCKS = 1> struct ring {
             empty.arrive();
     }
 
-    /* The consumers' main loop over `count` slots. `multiply(slot, turn)` issues a slot's products,
-     * which run on during `meanwhile(turn)` and the next slot's issue. All are done on return. */
-    template <class Multiply, class Meanwhile>
-    METHOD void consume(int count, Multiply multiply, Meanwhile meanwhile)
+    /* The consumers' main loop over `count` slots. `multiply(slot, add)` issues a slot's products,
+     * which run on while the next slot's are issued; all are done on return. What the epilogue
+     * needs comes by `fetch(piece)`, a piece with each slot: all at once would stall the loop. */
+    template <int PIECES, class Multiply, class Fetch>
+    METHOD void consume(int count, Multiply multiply, Fetch fetch)
     {
         barrier last;
 
@@ -234,9 +235,16 @@ template <int SLOTS, int SLOT_BYTES, int BLOCKS = 1> struct ring {
         for (int turn = 0; turn < count; turn++) {
             wait_full();
             wgmma_begin();
-            multiply(slot(), turn);
+            multiply(slot(), turn > 0);
             wgmma_commit();
-            meanwhile(turn);
+            UNROLL
+            for (int piece = 0; piece < PIECES; piece++)
+#ifdef PREFETCH
+                if (turn == max(count - PIECES + piece, 0))
+#else
+                if (turn == min(piece, count - 1))
+#endif
+                    fetch(piece);
             wgmma_wait<1>();
             if (turn > 0)
                 release(last);

@@ -121,32 +121,25 @@ DEVICE void consume(slot_ring slots, const conv_args &args, int warp)
     each_tile(args, [&](conv_part part, int y, int x) {
         conv_results results;
         float sums[2][WIDTH / 2];
-        auto multiply = [&](u32 slot, int turn) {
-            multiply_slot(sums, slot, first_line, args.dilation, turn > 0);
-        };
-        /* A pixel with each slot: all four at once would fill the cache's queue and stall. */
-        auto fetch = [&](int turn) {
-            UNROLL
-            for (int p = 0; p < 4; p++) {
-#ifdef PREFETCH
-                if (turn == 0 && args.add.address && lane_index() % 4 < results.RUNS &&
-                    results.inside(args, lane_index() % 4, p))
-                    asm volatile("prefetch.global.L2 [%0];" ::"l"(
-                        results.vector(args.add, lane_index() % 4, p)));
-                if (turn == max(count - 4 + p, 0))
-#else
-                if (turn == min(p, count - 1))
-#endif
-                    results.fetch_addends(args, p);
-            }
-        };
 
         UNROLL
         for (int p = 0; p < 4; p++)
             results.pixels[p] = part.pixel(args, y + first_line + p / 2 * 4 + warp % GROUP_WARPS,
                                            x + p % 2 * 8 + lane_index() / 4);
         results.channel = part.channel + lane_index() % 4 * 8;
-        slots.consume(count, multiply, fetch);
+
+#ifdef PREFETCH
+        UNROLL
+        for (int p = 0; p < 4; p++)
+            if (args.add.address && lane_index() % 4 < results.RUNS &&
+                results.inside(args, lane_index() % 4, p))
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(
+                    results.vector(args.add, lane_index() % 4, p)));
+#endif
+        slots.consume<4>(
+            count,
+            [&](u32 slot, bool add) { multiply_slot(sums, slot, first_line, args.dilation, add); },
+            [&](int pixel) { results.fetch_addends(args, pixel); });
         pin(sums[0]);
         pin(sums[1]);
         results.store(args, sums);

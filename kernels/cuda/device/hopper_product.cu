@@ -3,20 +3,14 @@
  * Each block walks tiles of 128 rows by WIDTH rows of the weight, which come in two halves. Under
  * GLU one half is gates and the other their values. The two blocks of a cluster mostly have the
  * same weights, and then fetch a half each for both. FP8 operands are e4m3; else bf16. */
-// variant for sm_90: WIDTH=256 FP8=0 GLU=1 ACT=1
-// variant for sm_90: WIDTH=240 FP8=1 GLU=0 ACT=2
-#include "kernels/cuda/device/hopper.cuh"
+// variant for sm_90: WIDTH=256 FP8=0 GLU=1 ACT=1 ROPE=0
+// variant for sm_90: WIDTH=240 FP8=1 GLU=0 ACT=2 ROPE=0
+// variant for sm_90: WIDTH=192 FP8=1 GLU=0 ACT=0 ROPE=1
+#include "kernels/cuda/device/product_strip.cuh"
 
-constexpr int GROUPS = 2, PAIR = 2, HALF = WIDTH / 2, OUT_COLS = GLU ? HALF : WIDTH;
+constexpr int GROUPS = 2, PAIR = 2;
 constexpr int SLOT_DEPTH = PRODUCT_ROW_BYTES / (FP8 ? 1 : 2);
 constexpr int X_BYTES = PRODUCT_ROWS * PRODUCT_ROW_BYTES, HALF_BYTES = HALF * PRODUCT_ROW_BYTES;
-constexpr int BOX_ROW_BYTES = 2 * PRODUCT_BOX_COLS, BOX_BYTES = PRODUCT_BOX_ROWS * BOX_ROW_BYTES;
-
-/* The scales and biases of two adjacent columns. */
-struct __align__(16) column_pair
-{
-    float scale[2], bias[2];
-};
 
 typedef ring<PRODUCT_SLOTS, X_BYTES + 2 * HALF_BYTES, PAIR> slot_ring;
 typedef ring<1, HALF * sizeof(column_pair)> column_ring;
@@ -114,100 +108,41 @@ DEVICE void produce_columns(column_ring columns, const product_args &args)
     });
 }
 
-/* One special-function instruction where activate() has two. Its error, 2^-11 of x / 2 at most,
- * is less than bf16's rounding of x. */
-DEVICE float activate_quickly(float x)
+DEVICE void multiply_slot(float (&sums)[WIDTH / 2], u32 slot, int group, bool add)
 {
-    float half = 0.5f * x;
-    float turn = ACT == ACT_GELU_TANH ? x * (0.7978845608f + 0.0356774081f * x * x) : half;
+    operand<PRODUCT_ROW_BYTES> x(slot + group * (X_BYTES / GROUPS)), weight(slot + X_BYTES);
 
-    if (ACT != ACT_SILU && ACT != ACT_GELU_TANH)
-        return activate(x, ACT);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(turn));
-    return fmaf(half, turn, half);
+    UNROLL
+    for (int bytes = 0; bytes < PRODUCT_ROW_BYTES; bytes += 32) {
+        if constexpr (FP8)
+            wgmma_fp8(sums, x.at(bytes), weight.at(bytes), add || bytes);
+        else
+            wgmma_bf16(sums, x.at(bytes), weight.at(bytes), add || bytes);
+    }
 }
-
-/* A warp's 16 rows of a tile. */
-struct strip {
-    float sums[WIDTH / 2];
-    float row_scales[2];
-    const column_pair *columns; /* the lane's first */
-
-    METHOD void multiply(u32 slot, int group, bool add)
-    {
-        operand<PRODUCT_ROW_BYTES> x(slot + group * (X_BYTES / GROUPS)), weight(slot + X_BYTES);
-
-        UNROLL
-        for (int bytes = 0; bytes < PRODUCT_ROW_BYTES; bytes += 32) {
-            if constexpr (FP8)
-                wgmma_fp8(sums, x.at(bytes), weight.at(bytes), add || bytes);
-            else
-                wgmma_bf16(sums, x.at(bytes), weight.at(bytes), add || bytes);
-        }
-    }
-
-    /* Value i of the lane's four in a block of 8 columns. */
-    METHOD float linear(int block, int i) const
-    {
-        column_pair pair = columns[4 * block];
-        float sum = sums[4 * block + i];
-
-        return FP8 ? fmaf(sum * row_scales[i / 2], pair.scale[i % 2], pair.bias[i % 2])
-                   : sum + pair.bias[i % 2];
-    }
-
-    METHOD float result(int block, int i) const
-    {
-        float value = activate_quickly(linear(block, i));
-        return GLU ? value * linear(block + HALF / 8, i) : value;
-    }
-
-    /* The last box moves left to end with the tile, and writes some columns a second time. */
-    METHOD void store(const tensor_map &out, int row, int col, u32 boxes, u32 &stored) const
-    {
-        UNROLL
-        for (int next = 0; next < OUT_COLS; next += PRODUCT_BOX_COLS) {
-            int first = min(next, OUT_COLS - PRODUCT_BOX_COLS);
-            u32 box = boxes + stored++ % 2 * BOX_BYTES, rounded[PRODUCT_BOX_COLS / 16][4];
-
-            UNROLL
-            for (int i = 0; i < PRODUCT_BOX_COLS / 4; i++) {
-                int block = first / 8 + i / 2;
-                rounded[i / 4][i % 4] =
-                    bf16_pair(result(block, i % 2 * 2), result(block, i % 2 * 2 + 1));
-            }
-            warp_wait_for_stores<1>();
-            UNROLL
-            for (int i = 0; i < PRODUCT_BOX_COLS / 16; i++) {
-                int chunk = (2 * i + left_chunk()) ^ left_row() % 8;
-                store_matrices(box + left_row() * BOX_ROW_BYTES + 16 * chunk, rounded[i]);
-            }
-            warp_store_box(box, out, col + first, row);
-        }
-    }
-};
 
 DEVICE void consume(shared_layout shared, const product_args &args, const tensor_map &out, int warp)
 {
     u32 boxes = shared_base() + shared.BOXES + warp * 2 * BOX_BYTES, stored = 0;
+    strip own = { args }; /* out here, so that the epilogue works in the sums' own registers */
 
     each_tile(args, [&](int tile) {
         corner at(args, tile);
-        int row = at.row + 16 * warp;
-        strip own;
 
-        UNROLL
-        for (int h = 0; FP8 && h < 2; h++)
-            own.row_scales[h] = __ldg((const float *)args.x_scale +
-                                      min(row + 8 * h + lane_index() / 4, args.rows - 1));
-        shared.slots.consume(
+        own.row = at.row + 16 * warp;
+        own.col = at.col;
+        shared.slots.consume<strip::PIECES>(
             tiles_of(args.depth, SLOT_DEPTH),
-            [&](u32 slot, int turn) { own.multiply(slot, warp / GROUP_WARPS, turn > 0); },
-            [](int) {});
+            [&](u32 slot, bool add) { multiply_slot(own.sums, slot, warp / GROUP_WARPS, add); },
+            [&](int piece) { own.fetch(piece); });
         pin(own.sums);
         shared.columns.wait_full();
-        own.columns = column_pairs(shared.columns) + lane_index() % 4;
-        own.store(out, row, at.col, boxes, stored);
+        own.scale_and_bias(column_pairs(shared.columns));
+        if (ROPE) {
+            own.rope(0);
+            own.rope(1);
+        }
+        own.store(out, boxes, stored);
         column_ring::release(shared.columns.empty());
         shared.columns.advance();
     });
@@ -227,13 +162,13 @@ KERNEL void __launch_bounds__((GROUPS + 1) * GROUP_THREADS, 1)
     }
     publish_barriers<PAIR>();
     if (warp < GROUP_WARPS) {
-        give_up_registers<40>();
+        give_up_registers<24>();
         if (warp == 0 && elected())
             produce(shared.slots, args, x, weight);
         if (warp == 1)
             produce_columns(shared.columns, args);
     } else {
-        take_registers<232>();
+        take_registers<240>();
         consume(shared, args, out, warp - GROUP_WARPS);
     }
 }

@@ -77,6 +77,12 @@ struct product_args {
     int rows, cols; /* of out */
     int depth;
     int band; /* tiles go down this many rows of tiles, then across; an even number */
+    /* For OP_QK_ROPE on the result: its f32 table and gains, and how many heads are q, and q or k.
+     */
+    struct tensor table;
+    unsigned long long q_gain, k_gain;
+    int query_heads, turned_heads;
+    float eps;
 };
 
 enum {
