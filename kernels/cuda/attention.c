@@ -6,16 +6,17 @@
 #include "kernels/cuda/hopper.h"
 #include "kernels/cuda/ops.h"
 
-enum { MAX_HEADS = 65535, HOPPER_GROUP_ROWS = 64, CUDNN_MIN_LENGTH = 1024 };
+enum { MAX_HEADS = 65535, CUDNN_MIN_LENGTH = 1024 };
 
-/* See hopper_flash.cu. */
+/* See hopper_flash.cu. A step takes as many keys as registers and shared memory allow. */
 struct hopper_tiling {
-    int size, values, groups, keys;
+    int size, values;
+    int keys[2]; /* with two warpgroups, and with three; 0 if that is too many */
 };
 
 static const struct hopper_tiling hopper_tilings[] = {
-    { 64, 64, 3, 128 },  { 96, 96, 3, 112 },  { 128, 128, 3, 80 },
-    { 384, 192, 2, 48 }, { 512, 256, 2, 32 },
+    { 64, 64, { 176, 128 } }, { 96, 96, { 176, 112 } }, { 128, 128, { 176, 80 } },
+    { 384, 192, { 48 } },     { 512, 256, { 32 } },
 };
 
 static bool suits_tensor_cores(const struct plan *plan, const struct node *node)
@@ -26,33 +27,34 @@ static bool suits_tensor_cores(const struct plan *plan, const struct node *node)
 }
 
 static const struct hopper_tiling *hopper_tiling(const struct card *card,
-                                                 const struct attention_args *args)
+                                                 const struct attention *how)
 {
-    if (!card->hopper || args->causal || args->softcap)
+    if (!card->hopper || how->causal || how->softcap)
         return NULL;
     for (size_t i = 0; i < COUNT_OF(hopper_tilings); i++)
-        if (hopper_tilings[i].size == args->size)
+        if (hopper_tilings[i].size == how->heads.size)
             return &hopper_tilings[i];
     return NULL;
 }
 
 /* Data-centre cards from Hopper on need instructions of their own for full speed. */
-static bool suits_cudnn(const struct card *card, const struct attention_args *args)
+static bool suits_cudnn(const struct card *card, const struct attention *how, int length)
 {
     return !card->no_cudnn && card->capability >= 90 && card->capability < 110 &&
-           args->length >= CUDNN_MIN_LENGTH && args->size <= 128 && !args->causal && !args->softcap;
+           length >= CUDNN_MIN_LENGTH && how->heads.size <= 128 && !how->causal && !how->softcap &&
+           !hopper_tiling(card, how) && attention_cudnn_version();
 }
 
-static enum status launch_hopper(const struct launch *at, const struct hopper_tiling *tiling,
-                                 struct attention_args *args, struct error *err)
+static enum status launch_groups(const struct launch *at, const struct hopper_tiling *tiling,
+                                 int groups, struct attention_args *args, struct error *err)
 {
     int cols = (args->query_heads + 2 * args->kv_heads) * args->size;
-    int panel_cols = args->size % 64 ? 32 : 64;
-    uint64_t tiles = ceil_div(args->length, tiling->groups * HOPPER_GROUP_ROWS) *
-                     args->query_heads * (args->size / tiling->values);
-    struct boxes queries = { args->qkv, { cols, args->length }, { panel_cols, HOPPER_GROUP_ROWS } };
-    struct boxes keys = { args->qkv, { cols, args->length }, { panel_cols, tiling->keys } };
-    struct kernel_call call = hopper_call(at->card, tiles, tiling->groups, 1);
+    int panel_cols = args->size % 64 ? 32 : 64, key_count = tiling->keys[groups - 2];
+    uint64_t tiles = ceil_div(args->length, groups * WGMMA_ROWS) * args->query_heads *
+                     (args->size / tiling->values);
+    struct boxes queries = { args->qkv, { cols, args->length }, { panel_cols, WGMMA_ROWS } };
+    struct boxes keys = { args->qkv, { cols, args->length }, { panel_cols, key_count } };
+    struct kernel_call call = hopper_call(at->card, tiles, groups, 1);
     CUtensorMap query_map, key_map;
     char defines[80];
 
@@ -61,11 +63,23 @@ static enum status launch_hopper(const struct launch *at, const struct hopper_ti
         TRY(hopper_map(&keys, &key_map, err));
     }
     snprintf(defines, sizeof defines, "HEAD=%d VALUES=%d GROUPS=%d KEYS=%d", tiling->size,
-             tiling->values, tiling->groups, tiling->keys);
+             tiling->values, groups, key_count);
     call.source = "hopper_flash.cu";
     call.name = "hopper_flash";
     call.defines = defines;
     return launch_kernel(at, &call, (void *[]){ args, &query_map, &key_map }, err);
+}
+
+static enum status launch_hopper(const struct launch *at, const struct hopper_tiling *tiling,
+                                 struct attention_args *args, struct error *err)
+{
+    if (!tiling->keys[1])
+        return launch_groups(at, tiling, 2, args, err);
+
+    int groups = hopper_strips(at->card, args->length, args->query_heads);
+    if (at->rehearsal)
+        TRY(launch_groups(at, tiling, groups == 2 ? 3 : 2, args, err));
+    return launch_groups(at, tiling, groups, args, err);
 }
 
 static enum status launch_flash(const struct launch *at, struct attention_args *args,
@@ -131,11 +145,12 @@ static enum status launch_sequence(const struct launch *at, const struct node *n
     };
     if (!suits_tensor_cores(at->plan, node))
         return launch_plain(at, &args, err);
-    const struct hopper_tiling *tiling = hopper_tiling(at->card, &args);
+    const struct hopper_tiling *tiling = hopper_tiling(at->card, how);
     if (tiling)
         return launch_hopper(at, tiling, &args, err);
-    enum status status =
-        suits_cudnn(at->card, &args) ? cudnn_attend(at, &args, err) : ST_UNSUPPORTED;
+    enum status status = suits_cudnn(at->card, how, length)
+                             ? cudnn_attend(at, &args, launch_scratch(at, node), err)
+                             : ST_UNSUPPORTED;
     return status == ST_UNSUPPORTED ? launch_flash(at, &args, err) : status;
 }
 
@@ -160,4 +175,15 @@ static enum status check(const struct card *card, const struct plan *plan, const
     return ST_OK;
 }
 
-const struct cuda_op attention_op = { .check = check, .launch = launch };
+static uint64_t scratch_bytes(const struct card *card, const struct plan *plan,
+                              const struct node *node)
+{
+    const struct attention *how = &node->as.attention;
+    int length = MAX(how->split, node->out.rows - how->split);
+
+    if (!suits_tensor_cores(plan, node) || !suits_cudnn(card, how, length))
+        return 0;
+    return cudnn_scratch_bytes(how->heads, length);
+}
+
+const struct cuda_op attention_op = { check, scratch_bytes, launch };

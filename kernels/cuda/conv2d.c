@@ -232,7 +232,7 @@ static enum status launch_plain(const struct launch *at, struct conv_args *args,
 static enum status launch_portable(const struct launch *at, struct conv_args *args, struct tiling t,
                                    bool vectors, struct error *err)
 {
-    char defines[32];
+    char defines[64];
     struct kernel_call call = {
         .source = "conv.cu",
         .defines = defines,
@@ -243,7 +243,8 @@ static enum status launch_portable(const struct launch *at, struct conv_args *ar
         .shared_bytes = CONV_SLOTS * (CONV_PIXELS + t.width) * CONV_ROW_BYTES,
     };
 
-    snprintf(defines, sizeof defines, "WIDTH=%d VECTORS=%d", t.width, vectors);
+    snprintf(defines, sizeof defines, "WIDTH=%d VECTORS=%d ADD=%d", t.width, vectors,
+             args->add.address != 0);
     return launch_kernel(at, &call, (void *[]){ args }, err);
 }
 
@@ -261,8 +262,8 @@ static enum status launch_hopper(const struct launch *at, const struct node *nod
 
     if (!at->rehearsal)
         TRY(hopper_map(&patches, &map, err));
-    snprintf(defines, sizeof defines, "WIDTH=%d VECTORS=%d SIDE=%d SUMS=%d", t.width,
-             leaves_vectors(at->plan, node), t.side, args->sums != 0);
+    snprintf(defines, sizeof defines, "WIDTH=%d VECTORS=%d ADD=%d SIDE=%d SUMS=%d", t.width,
+             leaves_vectors(at->plan, node), args->add.address != 0, t.side, args->sums != 0);
     call.source = "hopper_conv.cu";
     call.name = "hopper_conv";
     call.defines = defines;

@@ -1,6 +1,8 @@
 /* One-node attention graphs through cuDNN 9's back-end API. A shape gets the first engine that the
- * heuristic offers, never a timed choice. Planning compiles a kernel, which takes over half a
- * second; with dynamic shapes and a kernel cache, later lengths reuse it. */
+ * heuristic offers, never a timed choice.
+ *
+ * Planning a shape takes over half a second, so lengths share plans, in buckets, and a mask hides
+ * the rest of the bucket. cuDNN still reads and writes those rows, hence the copies in scratch. */
 #include "kernels/cuda/cudnn_attention.h"
 
 #include <stdlib.h>
@@ -9,7 +11,12 @@
 #include "base/size.h"
 #include "kernels/cuda/ops.h"
 
-enum { MIN_VERSION = 91400, MAX_ENGINES = 8, KEPT_PLANS = 8, MAX_DESCRIPTORS = 16 + MAX_ENGINES };
+enum {
+    MIN_VERSION = 91500, /* the first with lengths */
+    BUCKET_ROWS = 1024,
+    MAX_ENGINES = 8,
+    MAX_DESCRIPTORS = 16 + MAX_ENGINES,
+};
 
 /* From cudnn_graph.h, which the toolkit does not include. */
 enum kind {
@@ -19,7 +26,6 @@ enum kind {
     OPERATION_GRAPH = 15,
     VARIANT_PACK = 16,
     TENSOR = 17,
-    KERNEL_CACHE = 34,
     ATTENTION = 41,
 };
 
@@ -30,10 +36,8 @@ enum attribute {
     PLAN_HANDLE = 400,
     PLAN_ENGINE_CONFIG = 401,
     PLAN_WORKSPACE_SIZE = 402,
-    PLAN_KERNEL_CACHE = 406,
     GRAPH_HANDLE = 800,
     GRAPH_OPERATIONS = 801,
-    GRAPH_DYNAMIC_SHAPES = 803,
     TENSOR_ALIGNMENT = 900,
     TENSOR_DATA_TYPE = 901,
     TENSOR_SIZES = 902,
@@ -43,9 +47,13 @@ enum attribute {
     PACK_IDS = 1000,
     PACK_POINTERS = 1001,
     PACK_WORKSPACE = 1003,
-    CACHE_GRAPH = 2400,
-    ATTENTION_Q = 2800, /* k, v and the result follow */
+    ATTENTION_Q = 2800,
+    ATTENTION_K = 2801,
+    ATTENTION_V = 2802,
+    ATTENTION_OUT = 2803,
     ATTENTION_SCALE = 2805,
+    ATTENTION_QUERY_COUNT = 2809,
+    ATTENTION_KEY_COUNT = 2810,
 };
 
 enum type {
@@ -58,10 +66,15 @@ enum type {
     AS_DESCRIPTOR = 15,
 };
 
-enum { DATA_F32 = 0, DATA_BF16 = 9, MODE_A = 3 };
+enum { DATA_F32 = 0, DATA_I32 = 4, DATA_BF16 = 9, MODE_A = 3 };
 
-/* An operand's id is its index plus one. */
-enum { Q, K, V, OUT, SCALE, OPERANDS };
+enum { Q, K, V, OUT, SCALE, QUERY_COUNT, KEY_COUNT, OPERANDS };
+
+/* These attributes also serve as the operands' ids. */
+static const int64_t operand_ids[OPERANDS] = {
+    ATTENTION_Q,     ATTENTION_K,           ATTENTION_V,         ATTENTION_OUT,
+    ATTENTION_SCALE, ATTENTION_QUERY_COUNT, ATTENTION_KEY_COUNT,
+};
 
 static struct {
     size_t (*version)(void);
@@ -85,23 +98,25 @@ struct builder {
 };
 
 struct shape {
-    int64_t length, query_heads, kv_heads, size, qkv_stride, out_stride;
+    int64_t rows; /* of the bucket */
+    int64_t query_heads, kv_heads, size;
 };
 
 struct kept_plan {
     struct shape shape;
     struct builder parts;
     void *plan; /* NULL if cuDNN has none */
+    struct kept_plan *next;
 };
 
-/* Captured graphs outlive the kept plans, so the cache, which holds their kernels, never goes. */
+/* Plans stay until the card closes, since captured graphs use their kernels. */
 struct attention_state {
-    void *handle;
-    struct builder lasting;
-    void *kernel_cache;
-    struct kept_plan plans[KEPT_PLANS];
-    int next;
+    void *handle; /* NULL if cuDNN could not start */
+    struct kept_plan *plans;
 };
+
+/* Scratch holds the two counts, then qkv, then the result. */
+enum { COUNT_BYTES = 128 };
 
 int attention_cudnn_version(void)
 {
@@ -157,25 +172,30 @@ static void release(struct builder *b)
 {
     while (b->count)
         cudnn.destroy(b->made[--b->count]);
-    b->failure = 0;
+}
+
+static int64_t qkv_cols(const struct shape *shape)
+{
+    return (shape->query_heads + 2 * shape->kv_heads) * shape->size;
 }
 
 static void *describe_operand(struct builder *b, const struct shape *shape, int operand)
 {
     static const int64_t ones[] = { 1, 1, 1, 1 };
-    bool scalar = operand == SCALE;
-    int64_t stride = operand == OUT ? shape->out_stride : shape->qkv_stride;
+    bool scalar = operand >= SCALE;
+    int type = !scalar ? DATA_BF16 : operand == SCALE ? DATA_F32 : DATA_I32;
     int64_t heads = operand == K || operand == V ? shape->kv_heads : shape->query_heads;
-    int64_t sizes[] = { 1, heads, shape->length, shape->size };
-    int64_t strides[] = { shape->length * stride, shape->size, stride, 1 };
+    int64_t stride = operand == OUT ? heads * shape->size : qkv_cols(shape);
+    int64_t sizes[] = { 1, heads, shape->rows, shape->size };
+    int64_t strides[] = { shape->rows * stride, shape->size, stride, 1 };
     void *tensor = create(b, TENSOR);
 
-    set(b, tensor, TENSOR_DATA_TYPE, AS_DATA_TYPE, 1, &(int){ scalar ? DATA_F32 : DATA_BF16 });
+    set(b, tensor, TENSOR_DATA_TYPE, AS_DATA_TYPE, 1, &type);
     set(b, tensor, TENSOR_SIZES, AS_INT64, 4, scalar ? ones : sizes);
     set(b, tensor, TENSOR_STRIDES, AS_INT64, 4, scalar ? ones : strides);
-    set(b, tensor, TENSOR_ID, AS_INT64, 1, &(int64_t){ operand + 1 });
-    set(b, tensor, TENSOR_ALIGNMENT, AS_INT64, 1, &(int64_t){ scalar ? 4 : 16 });
-    set(b, tensor, TENSOR_BY_VALUE, AS_BOOL, 1, &scalar);
+    set(b, tensor, TENSOR_ID, AS_INT64, 1, &operand_ids[operand]);
+    set(b, tensor, TENSOR_ALIGNMENT, AS_INT64, 1, &(int64_t){ operand == SCALE ? 4 : 16 });
+    set(b, tensor, TENSOR_BY_VALUE, AS_BOOL, 1, &(bool){ operand == SCALE });
     return finish(b, tensor);
 }
 
@@ -184,11 +204,9 @@ static void *describe_graph(struct builder *b, void *handle, const struct shape 
     void *attention = create(b, ATTENTION), *graph = create(b, OPERATION_GRAPH);
 
     for (int i = 0; i < OPERANDS; i++)
-        attach(b, attention, i == SCALE ? ATTENTION_SCALE : ATTENTION_Q + i,
-               describe_operand(b, shape, i));
+        attach(b, attention, operand_ids[i], describe_operand(b, shape, i));
     attach(b, graph, GRAPH_OPERATIONS, finish(b, attention));
     set(b, graph, GRAPH_HANDLE, AS_HANDLE, 1, &handle);
-    set(b, graph, GRAPH_DYNAMIC_SHAPES, AS_BOOL, 1, &(bool){ true });
     return finish(b, graph);
 }
 
@@ -199,7 +217,6 @@ static void *plan_engine(struct builder *b, const struct attention_state *state,
 
     set(b, plan, PLAN_HANDLE, AS_HANDLE, 1, &state->handle);
     attach(b, plan, PLAN_ENGINE_CONFIG, engine);
-    attach(b, plan, PLAN_KERNEL_CACHE, state->kernel_cache);
     if (finish(b, plan))
         b->failure = cudnn.get(plan, PLAN_WORKSPACE_SIZE, AS_INT64, 1, &count, &bytes);
     return b->failure || bytes > CARD_WORKSPACE_BYTES ? NULL : plan;
@@ -221,54 +238,39 @@ static void *plan_shape(struct builder *b, const struct attention_state *state,
     return count ? plan_engine(b, state, engines[0]) : NULL;
 }
 
-static void *find_plan(struct attention_state *state, const struct shape *shape)
+static enum status find_plan(struct card *card, const struct shape *shape, void **plan,
+                             struct error *err)
 {
-    for (int i = 0; i < KEPT_PLANS; i++)
-        if (!memcmp(&state->plans[i].shape, shape, sizeof *shape))
-            return state->plans[i].plan;
+    if (!card->attention) {
+        if (!(card->attention = calloc(1, sizeof *card->attention)))
+            return fail_no_memory(err);
+        if (cudnn.open(&card->attention->handle))
+            card->attention->handle = NULL;
+    }
 
-    struct kept_plan *kept = &state->plans[state->next];
-    state->next = (state->next + 1) % KEPT_PLANS;
-    release(&kept->parts);
-    kept->shape = *shape;
-    kept->plan = plan_shape(&kept->parts, state, shape);
-    return kept->plan;
+    struct attention_state *state = card->attention;
+    struct kept_plan *kept = state->plans;
+    while (kept && memcmp(&kept->shape, shape, sizeof *shape) != 0)
+        kept = kept->next;
+    if (!kept && state->handle) {
+        if (!(kept = malloc(sizeof *kept)))
+            return fail_no_memory(err);
+        *kept = (struct kept_plan){ .shape = *shape, .next = state->plans };
+        kept->plan = plan_shape(&kept->parts, state, shape);
+        state->plans = kept;
+    }
+    *plan = kept ? kept->plan : NULL;
+    return *plan ? ST_OK : fail(err, ST_UNSUPPORTED, "cuDNN has no attention for this shape");
 }
 
-/* The cache takes graphs of the same form as `shape`'s, whatever their sizes. */
-static enum status open_state(struct card *card, const struct shape *shape, struct error *err)
-{
-    struct attention_state *state = calloc(1, sizeof *state);
-
-    if (!state)
-        return fail_no_memory(err);
-    card->attention = state;
-
-    struct builder *b = &state->lasting;
-    b->failure = cudnn.open(&state->handle);
-    void *cache = create(b, KERNEL_CACHE);
-    attach(b, cache, CACHE_GRAPH, describe_graph(b, state->handle, shape));
-    state->kernel_cache = finish(b, cache);
-    return ST_OK;
-}
-
-static enum status execute(const struct launch *at, void *plan, const struct attention_args *args,
+static enum status execute(const struct launch *at, void *plan, const uint64_t pointers[OPERANDS],
                            struct error *err)
 {
-    static const int64_t ids[OPERANDS] = { 1, 2, 3, 4, 5 };
-    uint64_t head_bytes = args->size * sizeof(uint16_t);
-    uint64_t pointers[OPERANDS] = {
-        [Q] = args->qkv.address,
-        [K] = args->qkv.address + args->query_heads * head_bytes,
-        [V] = args->qkv.address + (args->query_heads + args->kv_heads) * head_bytes,
-        [OUT] = args->out.address,
-        [SCALE] = (uintptr_t)&args->scale,
-    };
     void *handle = at->card->attention->handle;
     struct builder b = { .failure = cudnn.set_stream(handle, at->stream) };
     void *pack = create(&b, VARIANT_PACK);
 
-    set(&b, pack, PACK_IDS, AS_INT64, OPERANDS, ids);
+    set(&b, pack, PACK_IDS, AS_INT64, OPERANDS, operand_ids);
     set(&b, pack, PACK_POINTERS, AS_POINTER, OPERANDS, pointers);
     set(&b, pack, PACK_WORKSPACE, AS_POINTER, 1, &at->card->workspace);
     int failure = finish(&b, pack) ? cudnn.execute(handle, plan, pack) : b.failure;
@@ -277,22 +279,43 @@ static enum status execute(const struct launch *at, void *plan, const struct att
                    : ST_OK;
 }
 
-enum status cudnn_attend(const struct launch *at, const struct attention_args *args,
-                         struct error *err)
+uint64_t cudnn_scratch_bytes(struct heads heads, int length)
 {
-    struct shape shape = { args->length, args->query_heads, args->kv_heads,
-                           args->size,   args->qkv.stride,  args->out.stride };
+    uint64_t cols = 2 * (uint64_t)(heads.query + heads.kv) * heads.size;
+    return 2 * COUNT_BYTES + round_up(length, BUCKET_ROWS) * cols * sizeof(uint16_t);
+}
 
-    if (!attention_cudnn_version())
-        return fail(err, ST_UNSUPPORTED, "cuDNN 9.14 or later is not installed");
-    if (!at->card->attention)
-        TRY(open_state(at->card, &shape, err));
+enum status cudnn_attend(const struct launch *at, const struct attention_args *args,
+                         CUdeviceptr scratch, struct error *err)
+{
+    struct shape shape = { round_up(args->length, BUCKET_ROWS), args->query_heads, args->kv_heads,
+                           args->size };
+    struct tensor qkv = { scratch + 2 * COUNT_BYTES, qkv_cols(&shape), DT_BF16 };
+    uint64_t row_bytes = qkv.stride * sizeof(uint16_t), head_bytes = args->size * sizeof(uint16_t);
+    struct tensor out = { qkv.address + shape.rows * row_bytes, shape.query_heads * shape.size,
+                          DT_BF16 };
+    const uint64_t pointers[OPERANDS] = {
+        [Q] = qkv.address,
+        [K] = qkv.address + args->query_heads * head_bytes,
+        [V] = qkv.address + (args->query_heads + args->kv_heads) * head_bytes,
+        [OUT] = out.address,
+        [SCALE] = (uintptr_t)&args->scale,
+        [QUERY_COUNT] = scratch,
+        [KEY_COUNT] = scratch + COUNT_BYTES,
+    };
+    void *plan = NULL;
 
-    struct attention_state *state = at->card->attention;
-    void *plan = state->kernel_cache ? find_plan(state, &shape) : NULL;
-    if (!plan)
-        return fail(err, ST_UNSUPPORTED, "cuDNN has no attention for this shape");
-    return at->rehearsal ? ST_OK : execute(at, plan, args, err);
+    TRY(find_plan(at->card, &shape, &plan, err));
+    TRY(launch_copy(at, qkv, args->qkv, args->length, qkv.stride, err));
+    if (!at->rehearsal) {
+        TRY(CU(cuMemsetD32Async, scratch, args->length, 2 * COUNT_BYTES / 4, at->stream));
+        /* A masked value's weight is 0, which would not hide a NaN. */
+        if (shape.rows > args->length)
+            TRY(CU(cuMemsetD8Async, qkv.address + args->length * row_bytes, 0,
+                   (shape.rows - args->length) * row_bytes, at->stream));
+        TRY(execute(at, plan, pointers, err));
+    }
+    return launch_copy(at, args->out, out, args->length, out.stride, err);
 }
 
 void attention_close(struct card *card)
@@ -301,9 +324,13 @@ void attention_close(struct card *card)
 
     if (!state)
         return;
-    for (int i = 0; i < KEPT_PLANS; i++)
-        release(&state->plans[i].parts);
-    release(&state->lasting);
+    while (state->plans) {
+        struct kept_plan *kept = state->plans;
+
+        state->plans = kept->next;
+        release(&kept->parts);
+        free(kept);
+    }
     if (state->handle)
         cudnn.close(state->handle);
     free(state);

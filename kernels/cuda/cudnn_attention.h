@@ -4,7 +4,9 @@
 #include "kernels/cuda/card.h"
 #include "kernels/cuda/device/tile_args.h"
 
-/* Attend over one sequence of bf16 with 16-byte aligned rows, without a mask or a cap.
- * ST_UNSUPPORTED, having launched nothing, where cuDNN is missing or has no kernel for it. */
+uint64_t cudnn_scratch_bytes(struct heads heads, int length);
+
+/* Attend over one sequence of bf16, without a mask or a cap, once attention_cudnn_version() has
+ * found the library. ST_UNSUPPORTED, having launched nothing, where it has no kernel for that. */
 enum status cudnn_attend(const struct launch *at, const struct attention_args *args,
-                         struct error *err);
+                         CUdeviceptr scratch, struct error *err);

@@ -30,7 +30,7 @@
     X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) \
     X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) \
     X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) \
-    X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled)
+    X(cuMemsetD32Async) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled)
 
 #define NVRTC_SYMBOLS(X) \
     X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) \

@@ -6,46 +6,23 @@
 #include "kernels/cuda/hopper.h"
 #include "kernels/cuda/ops.h"
 
-enum {
-    MIN_ROWS = 1024, /* with fewer, cuBLASLt's smaller tiles fill the card better */
-    BAND_TILES = 16,
-};
-
-static const int widths[] = { 256, 240, 192 };
-
-/* With a rope, each half of a tile is a head. */
-static bool suits_width(const struct node *node, int width)
-{
-    return !node->in[1].buffer || (width == 2 * node->as.linear.rope.heads.size && width % 32 == 0);
-}
+enum { MIN_ROWS = 1024 }; /* with fewer, cuBLASLt's smaller tiles fill the card better */
 
 static int out_cols(const struct node *node)
 {
     return node->as.linear.layer.weight->rows / (node->as.linear.glu ? 2 : 1);
 }
 
-static uint64_t tile_count(const struct node *node, int width)
+/* Under a rope, a tile is one head. */
+static int tile_width(const struct node *node)
 {
-    return ceil_div(node->in[0].rows, PRODUCT_ROWS) *
-           ceil_div(node->as.linear.layer.weight->rows, width);
+    return node->in[1].buffer ? node->as.linear.rope.heads.size : PRODUCT_WIDTH;
 }
 
-/* The width whose last wave of tiles wastes least. It has no effect on the result. 0 if none suits.
- */
-static int tile_width(const struct card *card, const struct node *node)
+/* They come in pairs. */
+static uint64_t tiles_across(const struct node *node)
 {
-    enum { OVERHEAD = 16 }; /* of a tile, in columns' worth of time */
-    uint64_t least = UINT64_MAX;
-    int best = 0;
-
-    for (size_t i = 0; i < COUNT_OF(widths); i++) {
-        uint64_t waves = ceil_div(tile_count(node, widths[i]), card->multiprocessors);
-        if (suits_width(node, widths[i]) && waves * (widths[i] + OVERHEAD) < least) {
-            least = waves * (widths[i] + OVERHEAD);
-            best = widths[i];
-        }
-    }
-    return best;
+    return round_up(ceil_div(node->as.linear.layer.weight->rows, tile_width(node)), 2);
 }
 
 bool hopper_product_takes(const struct card *card, const struct plan *plan, const struct node *node)
@@ -58,7 +35,8 @@ bool hopper_product_takes(const struct card *card, const struct plan *plan, cons
     if (!val_aligned(plan, x, 16) || !val_aligned(plan, node->out, 16) || x.cols % 16 ||
         out_cols(node) % 8)
         return false;
-    if (!val_aligned(plan, table, 8) || node->as.linear.rope.halves || !tile_width(card, node))
+    if (!val_aligned(plan, table, 8) || node->as.linear.rope.halves ||
+        (tile_width(node) != 96 && tile_width(node) != 128))
         return false;
     return x.dtype == DT_F8_E4M3 || (x.dtype == DT_BF16 && fused);
 }
@@ -75,7 +53,6 @@ static struct product_args describe(const struct launch *at, const struct node *
         .rows = node->in[0].rows,
         .cols = out_cols(node),
         .depth = node->in[0].cols,
-        .band = BAND_TILES,
         .table = launch_tensor(at, node->in[1]),
         .q_gain = launch_weight(at, rope->q_gain).values,
         .k_gain = launch_weight(at, rope->k_gain).values,
@@ -85,31 +62,33 @@ static struct product_args describe(const struct launch *at, const struct node *
     };
 }
 
-static enum status launch_width(const struct launch *at, const struct node *node, int width,
-                                struct error *err)
+static enum status launch_strips(const struct launch *at, const struct node *node, int strips,
+                                 struct error *err)
 {
     const struct weight *matrix = node->as.linear.layer.weight;
     struct placed weight = launch_weight(at, matrix);
     struct product_args args = describe(at, node);
     bool fp8 = weight.dtype == DT_F8_E4M3;
-    int slot_depth = PRODUCT_ROW_BYTES / (fp8 ? 1 : 2);
+    int slot_depth = PRODUCT_ROW_BYTES / (fp8 ? 1 : 2), height = strips * WGMMA_ROWS;
+    int width = tile_width(node);
     const struct boxes boxes[] = {
-        { launch_tensor(at, node->in[0]), { args.depth, args.rows }, { slot_depth, PRODUCT_ROWS } },
+        { launch_tensor(at, node->in[0]), { args.depth, args.rows }, { slot_depth, height / 2 } },
         { { weight.values, args.depth, weight.dtype },
           { args.depth, matrix->rows },
-          { slot_depth, width / 2 } },
+          { slot_depth, node->as.linear.glu ? width / 2 : width } },
         { launch_tensor(at, node->out),
           { args.cols, args.rows },
           { PRODUCT_BOX_COLS, PRODUCT_BOX_ROWS } },
     };
     CUtensorMap maps[COUNT_OF(boxes)];
-    char defines[64];
+    char defines[96];
 
     for (size_t i = 0; i < COUNT_OF(boxes) && !at->rehearsal; i++)
         TRY(hopper_map(&boxes[i], &maps[i], err));
-    snprintf(defines, sizeof defines, "WIDTH=%d FP8=%d GLU=%d ACT=%d ROPE=%d", width, fp8,
-             node->as.linear.glu, node->as.linear.act, node->in[1].buffer != 0);
-    struct kernel_call call = hopper_call(at->card, tile_count(node, width), 2, 2);
+    snprintf(defines, sizeof defines, "STRIPS=%d WIDTH=%d FP8=%d GLU=%d ACT=%d ROPE=%d", strips,
+             width, fp8, node->as.linear.glu, node->as.linear.act, node->in[1].buffer != 0);
+    struct kernel_call call =
+        hopper_call(at->card, ceil_div(args.rows, height) * tiles_across(node), 2, 2);
     call.source = "hopper_product.cu";
     call.name = "hopper_product";
     call.defines = defines;
@@ -119,9 +98,9 @@ static enum status launch_width(const struct launch *at, const struct node *node
 enum status hopper_product_launch(const struct launch *at, const struct node *node,
                                   struct error *err)
 {
-    /* Another prompt's length may want another width, and is not to wait for the compiler. */
-    for (size_t i = 0; i < COUNT_OF(widths) && at->rehearsal; i++)
-        if (suits_width(node, widths[i]))
-            TRY(launch_width(at, node, widths[i], err));
-    return launch_width(at, node, tile_width(at->card, node), err);
+    int strips = hopper_strips(at->card, node->in[0].rows, tiles_across(node));
+
+    if (at->rehearsal)
+        TRY(launch_strips(at, node, strips == 2 ? 3 : 2, err));
+    return launch_strips(at, node, strips, err);
 }

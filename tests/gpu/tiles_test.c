@@ -5,7 +5,7 @@
 
 #include "base/half.h"
 #include "base/size.h"
-#include "kernels/plan/executor.h"
+#include "tests/gpu/options.h"
 #include "tests/support/op_draw.h"
 #include "tests/support/reference.h"
 #include "tests/support/testing.h"
@@ -27,12 +27,14 @@ static void output(struct draw *d, val x)
 
 static void record_attention(struct draw *d, int variant)
 {
+    /* Each split sequence takes another tile height than its twin. */
     static const struct {
         int rows, split;
         struct heads heads;
     } shapes[] = {
-        { 2081, 0, { 14, 14, 128 } }, { 2500, 1057, { 24, 8, 96 } }, { 1400, 0, { 20, 4, 64 } },
-        { 1100, 0, { 2, 2, 120 } },   { 8600, 0, { 1, 1, 512 } },    { 1333, 0, { 1, 1, 384 } },
+        { 3781, 1700, { 14, 14, 128 } }, { 2500, 1057, { 24, 8, 96 } },
+        { 2500, 1100, { 20, 4, 64 } },   { 1100, 0, { 2, 2, 120 } },
+        { 8500, 0, { 1, 1, 512 } },      { 1333, 0, { 1, 1, 384 } },
         { 700, 0, { 1, 1, 1152 } },
     };
     struct attention how = { .heads = shapes[variant].heads, .split = shapes[variant].split };
@@ -44,9 +46,9 @@ static void record_attention(struct draw *d, int variant)
 
 static void record_product(struct draw *d, int variant)
 {
-    /* Between them: every tile width, odd counts of tiles, and one and two bands. */
+    /* Between them: both tile heights, an odd count of tiles across, and several bands. */
     static const int shapes[][3] = {
-        { 4128, 400, 1920 },
+        { 4128, 400, 2304 },
         { 4096, 528, 2048 },
         { 2050, 1040, 2864 },
         { 1025, 48, 80 },
@@ -64,18 +66,19 @@ static void record_product(struct draw *d, int variant)
 
 static void record_rope(struct draw *d, int variant)
 {
-    enum { ROWS = 2100, DEPTH = 272 };
+    enum { DEPTH = 272 };
+    int rows = variant < 2 ? 2100 : 1024;
     struct rope how = { .heads = { 9, 3, variant & 1 ? 96 : 128 }, .eps = 1e-5f };
     int cols = (how.heads.query + 2 * how.heads.kv) * how.heads.size;
     struct linear layer = { draw_matrix(d, DT_BF16, cols, DEPTH), draw_vector(d, cols, 0), false };
-    val table = draw_input(d, AS_F32, ROWS, how.heads.size, 0, 0.7f);
+    val table = draw_input(d, AS_F32, rows, how.heads.size, 0, 0.7f);
 
     if (variant < 2) {
         how.q_gain = draw_vector(d, how.heads.size, 1);
         how.k_gain = draw_vector(d, how.heads.size, 1);
     }
     draw_name(d, "product and rope, heads of %d, gains %d", how.heads.size, variant < 2);
-    output(d, op_qk_rope(d->plan, op_linear(d->plan, input(d, ROWS, DEPTH, 1), layer), table, how));
+    output(d, op_qk_rope(d->plan, op_linear(d->plan, input(d, rows, DEPTH, 1), layer), table, how));
 }
 
 static struct conv draw_conv(struct draw *d, int in, int out, bool upsample)
@@ -213,7 +216,7 @@ static struct executor *open_executor(struct executor_options options)
     struct executor *executor;
     struct error err;
 
-    options.keep_fds[0] = options.keep_fds[1] = -1;
+    options = gpu_options(options);
     if (cuda_executor_open(&options, &set, &executor, &err) != ST_OK)
         fail_msg("%s", err.text);
     return executor;
@@ -279,6 +282,30 @@ static void agrees_with_f32(void **state)
     assert_int_equal(failures, 0);
 }
 
+/* Were cuDNN to refuse every shape, our kernel would run in silence, and give the same bytes. */
+static void cudnn_takes_over_from_the_portable_kernel(void **state)
+{
+    struct cuda_survey survey;
+    struct error err;
+    const float *got[2];
+
+    (void)state;
+    assert_int_equal(cuda_survey(&survey, &err), ST_OK);
+    if (!survey.cudnn_version || survey.cards[0].capability != 90)
+        skip();
+    for (struct tile_case *c = cases; c < cases + 2; c++) {
+        for (int without = 0; without < 2; without++) {
+            struct executor *executor = open_executor((struct executor_options){
+                .precision = PRECISION_BF16, .portable_kernels = true, .no_cudnn = without });
+
+            got[without] = run_case(executor, c, &pool);
+            executor->close(executor);
+        }
+        assert_true(got[0] && got[1] && judge(c, got[0], BF16_TOLERANCE));
+        assert_true(memcmp(got[0], got[1], sizeof(float) * c->result.rows * c->result.cols) != 0);
+    }
+}
+
 static int make_references(void **state)
 {
     static const struct op_family families[] = {
@@ -299,20 +326,22 @@ static int make_references(void **state)
     return 0;
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     static struct executor_options options[] = {
         { .precision = PRECISION_BF16 },
         { .precision = PRECISION_FP8 },
         { .precision = PRECISION_BF16, .portable_kernels = true, .no_cudnn = true },
-        { .precision = PRECISION_BF16, .portable_kernels = true },
     };
     const struct CMUnitTest tests[] = {
         { "bf16_agrees_with_f32", agrees_with_f32, .initial_state = &options[0] },
         { "fp8_agrees_with_f32", agrees_with_f32, .initial_state = &options[1] },
         { "portable_kernels_agree_with_f32", agrees_with_f32, .initial_state = &options[2] },
-        { "cudnn_agrees_with_f32", agrees_with_f32, .initial_state = &options[3] },
+        cmocka_unit_test(cudnn_takes_over_from_the_portable_kernel),
     };
+
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     int failures = cmocka_run_group_tests(tests, make_references, NULL);
 
     pool_release(&pool);

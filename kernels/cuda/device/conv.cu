@@ -1,7 +1,7 @@
 /* Convolution as an implicit product on mma.sync. A block of four warps makes one part of 128
  * consecutive places; the parts of a tile are neighbours in the grid, to share it in the cache. */
-// variant: WIDTH=96 VECTORS=1
-// variant: WIDTH=32 VECTORS=0
+// variant: WIDTH=96 VECTORS=1 ADD=1
+// variant: WIDTH=32 VECTORS=0 ADD=1
 #include "kernels/cuda/device/conv.cuh"
 
 constexpr int THREADS = 128, PIXEL_TILE_BYTES = CONV_PIXELS * CONV_ROW_BYTES;
@@ -110,5 +110,8 @@ KERNEL void __launch_bounds__(THREADS) conv(const __grid_constant__ conv_args ar
     UNROLL
     for (int p = 0; p < 4; p++)
         results.fetch_addends(args, p);
-    results.store(args, sums);
+    results.take(args, sums);
+    UNROLL
+    for (int p = 0; p < 4; p++)
+        results.store(args, p);
 }

@@ -1,8 +1,9 @@
 /* What the tensor-core convolutions share: the weights' order, and the way out of the registers.
  *
  * WIDTH is the output channels of a tile: 32, 64, 96 or 128. VECTORS says that `out` and `add` are
- * bf16 in aligned runs of 8 channels. Every pixel's sum runs over slices, then taps in x, then
- * taps in y, so it depends neither on the pixel's place nor on the image's size. */
+ * bf16 in aligned runs of 8 channels, and ADD that there is an `add`. Every pixel's sum runs over
+ * slices, then taps in x, then taps in y, so it depends neither on the pixel's place nor on the
+ * image's size. */
 #pragma once
 
 #include "kernels/cuda/device/mma.cuh"
@@ -49,8 +50,8 @@ struct conv_part {
 struct conv_results {
     static constexpr int RUNS = WIDTH / 32;
     int pixels[4];
-    int channel;                 /* the lane's first */
-    uint4 vectors[RUNS][4] = {}; /* of `add`; after store(), of `out` */
+    int channel;            /* the lane's first */
+    uint4 vectors[RUNS][4]; /* of `add`, until take() makes them those of `out` */
 
     METHOD bool inside(const conv_args &args, int run, int p) const
     {
@@ -62,29 +63,43 @@ struct conv_results {
         return (uint4 *)((u16 *)image.address + pixels[p] * image.stride + channel) + 4 * run;
     }
 
-    /* For each pixel, before store(); the sooner, the less that waits. */
+    /* The four lanes that share a pixel bring its addends to the cache. */
+    METHOD void prefetch_addends(const conv_args &args, int p) const
+    {
+        int run = lane_index() % 4;
+
+        if (VECTORS && ADD && run < RUNS && inside(args, run, p))
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(vector(args.add, run, p)));
+    }
+
+    /* For each pixel, before take(). */
     METHOD void fetch_addends(const conv_args &args, int p)
     {
         UNROLL
         for (int run = 0; run < RUNS; run++)
-            if (VECTORS && args.add.address && inside(args, run, p))
+            if (VECTORS && ADD && inside(args, run, p))
                 vectors[run][p] = __ldcg(vector(args.add, run, p));
     }
 
-    METHOD void store_vector(const conv_args &args, int run, int p, float (&values)[8])
+    /* For each pixel, after take(). */
+    METHOD void store(const conv_args &args, int p) const
     {
-        uint4 &own = vectors[run][p];
-        u32 pairs[4] = { own.x, own.y, own.z, own.w };
-
         UNROLL
-        for (int i = 0; i < 4; i++) {
-            values[2 * i] += bf16_low(pairs[i]);
-            values[2 * i + 1] += bf16_high(pairs[i]);
-            pairs[i] = bf16_pair(values[2 * i], values[2 * i + 1]);
-        }
-        own = { pairs[0], pairs[1], pairs[2], pairs[3] };
-        if (inside(args, run, p))
-            *vector(args.out, run, p) = own;
+        for (int run = 0; run < RUNS; run++)
+            if (VECTORS && inside(args, run, p))
+                *vector(args.out, run, p) = vectors[run][p];
+    }
+
+    DEVICE u32 round_pair(const float *values, u32 addends)
+    {
+        return ADD ? bf16_pair(values[0] + bf16_low(addends), values[1] + bf16_high(addends))
+                   : bf16_pair(values[0], values[1]);
+    }
+
+    DEVICE void round_vector(uint4 &own, const float (&values)[8])
+    {
+        own = { round_pair(values, own.x), round_pair(values + 2, own.y),
+                round_pair(values + 4, own.z), round_pair(values + 6, own.w) };
     }
 
     METHOD void store_each(const conv_args &args, int run, int p, float (&values)[8])
@@ -95,7 +110,7 @@ struct conv_results {
 
             if (pixels[p] < 0 || col >= args.channels_out)
                 break;
-            if (args.add.address)
+            if (ADD)
                 values[i] += load_one(args.add, pixels[p], col);
             store_one(args.out, pixels[p], col, values[i]);
         }
@@ -115,7 +130,8 @@ struct conv_results {
         }
     }
 
-    METHOD void store(const conv_args &args, const float (&sums)[2][WIDTH / 2])
+    /* Without VECTORS this also stores. */
+    METHOD void take(const conv_args &args, const float (&sums)[2][WIDTH / 2])
     {
         UNROLL
         for (int run = 0; run < RUNS; run++) {
@@ -130,7 +146,7 @@ struct conv_results {
                 for (int i = 0; i < 8; i++)
                     values[i] = sums[p / 2][16 * run + i / 2 * 4 + p % 2 * 2 + i % 2] + bias[i];
                 if constexpr (VECTORS)
-                    store_vector(args, run, p, values);
+                    round_vector(vectors[run][p], values);
                 else
                     store_each(args, run, p, values);
             }

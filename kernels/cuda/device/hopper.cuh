@@ -12,6 +12,7 @@ struct __align__(64) tensor_map
 #define MAP_PARAMETER const __grid_constant__ tensor_map
 
 constexpr int GROUP_THREADS = 128, GROUP_WARPS = 4;
+constexpr int SLOT_ROOM_BYTES = HOPPER_SHARED_BYTES - 1024; /* the rest is for barriers */
 
 template <int COUNT> DEVICE void give_up_registers()
 {
@@ -124,7 +125,7 @@ DEVICE void load_bytes(u32 to, barrier full, u64 from, int bytes)
 }
 
 /* The inverse of load_matrices(). */
-DEVICE void store_matrices(u32 row, const u32 (&from)[4])
+DEVICE void store_matrices(u32 row, const u32 *from)
 {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                  "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
@@ -143,12 +144,34 @@ DEVICE void warp_store_box(u32 from, const tensor_map &map, int x, int y)
                      : "memory");
 }
 
-/* Until the warp may write its boxes again, but for the last PENDING. */
-template <int PENDING> DEVICE void warp_wait_for_stores()
+/* Until the warp may write its box again. */
+DEVICE void warp_wait_for_stores()
 {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
     __syncwarp();
 }
+
+/* Warpgroups take turns, from group 0 on. Named barrier 1 + g lets group g go on. */
+template <int COUNT> struct turns {
+    int group;
+
+    METHOD turns(int group) : group(group)
+    {
+        if (group == COUNT - 1)
+            pass();
+    }
+
+    METHOD void await() const
+    {
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * GROUP_THREADS) : "memory");
+    }
+
+    METHOD void pass() const
+    {
+        int next = group == COUNT - 1 ? 0 : group + 1;
+        asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * GROUP_THREADS) : "memory");
+    }
+};
 
 /* One thread's place in a ring of slots. In a cluster of BLOCKS, a slot is free only once every
  * block's consumers are done with theirs, so that a producer may fill them all. */
@@ -180,10 +203,16 @@ template <int SLOTS, int SLOT_BYTES, int BLOCKS = 1> struct ring {
         }
     }
 
-    METHOD void init(int consumer_warps, int producers = 1) const
+    METHOD void skip(int count)
+    {
+        parity ^= (index + count) / SLOTS % 2;
+        index = (index + count) % SLOTS;
+    }
+
+    METHOD void init(int consumer_warps) const
     {
         for (ring each = *this; !each.parity; each.advance()) {
-            each.full().init(producers);
+            each.full().init(1);
             each.empty().init(BLOCKS * consumer_warps);
         }
     }
@@ -224,29 +253,22 @@ template <int SLOTS, int SLOT_BYTES, int BLOCKS = 1> struct ring {
     }
 
     /* The consumers' main loop over `count` slots. `multiply(slot, add)` issues a slot's products,
-     * which run on while the next slot's are issued; all are done on return. What the epilogue
-     * needs comes by `fetch(piece)`, a piece with each slot: all at once would stall the loop. */
-    template <int PIECES, class Multiply, class Fetch>
-    METHOD void consume(int count, Multiply multiply, Fetch fetch)
+     * which run on during `meanwhile(step)` and the next slot's issue. All are done on return. */
+    template <class Multiply, class Meanwhile>
+    METHOD void consume(int count, Multiply multiply, Meanwhile meanwhile)
     {
         barrier last;
 
+        __builtin_assume(count > 0);
 #pragma unroll 1
-        for (int turn = 0; turn < count; turn++) {
+        for (int step = 0; step < count; step++) {
             wait_full();
             wgmma_begin();
-            multiply(slot(), turn > 0);
+            multiply(slot(), step > 0);
             wgmma_commit();
-            UNROLL
-            for (int piece = 0; piece < PIECES; piece++)
-#ifdef PREFETCH
-                if (turn == max(count - PIECES + piece, 0))
-#else
-                if (turn == min(piece, count - 1))
-#endif
-                    fetch(piece);
+            meanwhile(step);
             wgmma_wait<1>();
-            if (turn > 0)
+            if (step > 0)
                 release(last);
             last = empty();
             advance();

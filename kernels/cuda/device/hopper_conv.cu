@@ -4,10 +4,10 @@
  * that it reads, and the weights of all SIDE taps in y. A tap in y only moves the operand's start,
  * so the image is fetched SIDE times rather than SIDE^2. The copy engine supplies the padding.
  *
- * With SUMS it also adds up its results for a group norm. The grid is then a multiple of the blocks
- * of output channels, so that each block of threads keeps to one. */
-// variant for sm_90: WIDTH=128 VECTORS=1 SIDE=3 SUMS=1
-// variant for sm_90: WIDTH=32 VECTORS=0 SIDE=2 SUMS=0
+ * The grid is a multiple of the blocks of output channels, so that each block of threads keeps to
+ * one. With SUMS it also adds up its results for a group norm. */
+// variant for sm_90: WIDTH=128 VECTORS=1 ADD=1 SIDE=3 SUMS=1
+// variant for sm_90: WIDTH=32 VECTORS=0 ADD=0 SIDE=2 SUMS=0
 #include "kernels/cuda/device/conv.cuh"
 #include "kernels/cuda/device/hopper.cuh"
 
@@ -15,7 +15,7 @@ constexpr int GROUPS = HOPPER_CONV_WARPS / GROUP_WARPS;
 constexpr int LINE_BYTES = HOPPER_CONV_SIDE * CONV_ROW_BYTES;
 constexpr int WEIGHT_BYTES = SIDE * WEIGHT_TILE_BYTES;
 constexpr int SLOT_BYTES = HOPPER_CONV_PATCH_BYTES + WEIGHT_BYTES;
-typedef ring<(HOPPER_SHARED_BYTES - 1024) / SLOT_BYTES, SLOT_BYTES> slot_ring;
+typedef ring<SLOT_ROOM_BYTES / SLOT_BYTES, SLOT_BYTES> slot_ring;
 
 /* Calls visit(part, y, x) for this block's tiles. */
 template <class Visit> DEVICE void each_tile(const conv_args &args, Visit visit)
@@ -51,25 +51,21 @@ struct channel_sums {
 
     DEVICE void add_pair(float2 &to, u32 pair)
     {
+        pin(pair);
         float low = bf16_low(pair), high = bf16_high(pair);
         to = { to.x + low + high, fmaf(high, high, fmaf(low, low, to.y)) };
     }
 
-    METHOD void add(const conv_results &results)
+    METHOD void add(const conv_results &results, int p)
     {
         UNROLL
-        for (int p = 0; p < 4; p++) {
-            if (results.pixels[p] < 0)
-                continue;
-            UNROLL
-            for (int run = 0; run < conv_results::RUNS; run++) {
-                uint4 vector = results.vectors[run][p];
+        for (int run = 0; run < conv_results::RUNS; run++) {
+            uint4 vector = results.vectors[run][p];
 
-                add_pair(halves[run][0], vector.x);
-                add_pair(halves[run][0], vector.y);
-                add_pair(halves[run][1], vector.z);
-                add_pair(halves[run][1], vector.w);
-            }
+            add_pair(halves[run][0], vector.x);
+            add_pair(halves[run][0], vector.y);
+            add_pair(halves[run][1], vector.z);
+            add_pair(halves[run][1], vector.w);
         }
     }
 
@@ -111,41 +107,50 @@ DEVICE void multiply_slot(float (&sums)[2][WIDTH / 2], u32 slot, int first_line,
     }
 }
 
-/* A warpgroup has 8 lines of the tile, in two products of 4: one line a warp. */
+/* A warpgroup has 8 lines of the tile, in two products of 4: one line a warp. So that the tensor
+ * cores need not wait for memory, a tile's results leave during the next tile's first slots, a
+ * pixel with each, and its addends arrive likewise during its own last slots. */
 DEVICE void consume(slot_ring slots, const conv_args &args, int warp)
 {
     int first_line = warp / GROUP_WARPS * 8;
     int count = tiles_of(args.channels_in, CONV_SLICE) * SIDE;
+    conv_results results = { { -1, -1, -1, -1 } };
     channel_sums totals;
+    auto retire = [&](int p) {
+        results.store(args, p);
+        if (SUMS && results.pixels[p] >= 0)
+            totals.add(results, p);
+    };
 
+    results.channel = conv_part(args, blockIdx.x).channel + lane_index() % 4 * 8;
     each_tile(args, [&](conv_part part, int y, int x) {
-        conv_results results;
         float sums[2][WIDTH / 2];
+        auto multiply = [&](u32 slot, bool add) {
+            multiply_slot(sums, slot, first_line, args.dilation, add);
+        };
 
-        UNROLL
-        for (int p = 0; p < 4; p++)
-            results.pixels[p] = part.pixel(args, y + first_line + p / 2 * 4 + warp % GROUP_WARPS,
-                                           x + p % 2 * 8 + lane_index() / 4);
-        results.channel = part.channel + lane_index() % 4 * 8;
+        slots.consume(count, multiply, [&](int step) {
+            UNROLL
+            for (int p = 0; p < 4; p++) {
+                int early = min(p, count - 1);
 
-#ifdef PREFETCH
-        UNROLL
-        for (int p = 0; p < 4; p++)
-            if (args.add.address && lane_index() % 4 < results.RUNS &&
-                results.inside(args, lane_index() % 4, p))
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(
-                    results.vector(args.add, lane_index() % 4, p)));
-#endif
-        slots.consume<4>(
-            count,
-            [&](u32 slot, bool add) { multiply_slot(sums, slot, first_line, args.dilation, add); },
-            [&](int pixel) { results.fetch_addends(args, pixel); });
-        pin(sums[0]);
-        pin(sums[1]);
-        results.store(args, sums);
-        if (SUMS)
-            totals.add(results);
+                if (step == early) {
+                    retire(p);
+                    results.pixels[p] =
+                        part.pixel(args, y + first_line + p / 2 * 4 + warp % GROUP_WARPS,
+                                   x + p % 2 * 8 + lane_index() / 4);
+                    results.prefetch_addends(args, p);
+                }
+                if (step == max(count - 4 + p, early))
+                    results.fetch_addends(args, p);
+            }
+        });
+        pin(sums);
+        results.take(args, sums);
     });
+    UNROLL
+    for (int p = 0; p < 4; p++)
+        retire(p);
     if (SUMS)
         totals.store(args, warp);
 }

@@ -16,8 +16,8 @@ constexpr bool TURNS = HEAD == VALUES;
 
 /* Operands lie in shared memory as panels: all their rows, ROW_BYTES of each. */
 constexpr int ROW_BYTES = HEAD % 64 ? 64 : 128, PANEL_COLS = ROW_BYTES / 2;
-constexpr int GROUP_ROWS = 64, QUERY_BYTES = GROUP_ROWS * HEAD * 2, KEY_BYTES = KEYS * HEAD * 2;
-constexpr int ROOM = (HOPPER_SHARED_BYTES - 1024 - GROUPS * QUERY_BYTES) / KEY_BYTES;
+constexpr int QUERY_BYTES = WGMMA_ROWS * HEAD * 2, KEY_BYTES = KEYS * HEAD * 2;
+constexpr int ROOM = (SLOT_ROOM_BYTES - GROUPS * QUERY_BYTES) / KEY_BYTES;
 
 typedef ring<ROOM, KEY_BYTES> key_ring; /* values too */
 typedef ring<1, QUERY_BYTES> query_ring;
@@ -34,10 +34,10 @@ DEVICE query_ring queries_of(int group)
 template <class Visit> DEVICE void each_tile(const attention_args &args, Visit visit)
 {
     constexpr int PARTS = HEAD / VALUES;
-    int down = tiles_of(args.length, GROUPS * GROUP_ROWS);
+    int down = tiles_of(args.length, GROUPS * WGMMA_ROWS);
 
     for (int tile = blockIdx.x; tile < args.query_heads * down * PARTS; tile += gridDim.x)
-        visit(head_columns(args, tile / PARTS / down), tile / PARTS % down * GROUPS * GROUP_ROWS,
+        visit(head_columns(args, tile / PARTS / down), tile / PARTS % down * GROUPS * WGMMA_ROWS,
               tile % PARTS * VALUES);
 }
 
@@ -71,27 +71,25 @@ DEVICE void produce_queries(int group, const attention_args &args, const tensor_
     query_ring slot = queries_of(group);
 
     each_tile(args, [&](head_columns head, int row, int) {
-        load_panels<GROUP_ROWS, HEAD>(slot, map, row + group * GROUP_ROWS, head.q);
+        load_panels<WGMMA_ROWS, HEAD>(slot, map, row + group * WGMMA_ROWS, head.q);
     });
 }
 
 struct consumer {
     key_ring slots;
-    int group;
-    query_ring queries = queries_of(group);
+    turns<GROUPS> order;
+    query_ring queries = queries_of(order.group);
 
-    /* Named barrier 1 + g lets group g go on. */
     METHOD void await_turn() const
     {
         if (TURNS)
-            asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * GROUP_THREADS) : "memory");
+            order.await();
     }
 
     METHOD void pass_turn() const
     {
-        int next = group == GROUPS - 1 ? 0 : group + 1;
         if (TURNS)
-            asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * GROUP_THREADS) : "memory");
+            order.pass();
     }
 
     /* These two issue a product with the next slot, which is full, and return what to release. */
@@ -103,7 +101,7 @@ struct consumer {
         UNROLL
         for (int bytes = 0; bytes < 2 * HEAD; bytes += 32) {
             int panels = bytes / ROW_BYTES * ROW_BYTES, within = bytes % ROW_BYTES;
-            wgmma_bf16(scores, q.at(panels * GROUP_ROWS + within), k.at(panels * KEYS + within),
+            wgmma_bf16(scores, q.at(panels * WGMMA_ROWS + within), k.at(panels * KEYS + within),
                        bytes > 0);
         }
         return commit();
@@ -210,8 +208,6 @@ KERNEL void __launch_bounds__((GROUPS + 1) * GROUP_THREADS, 1)
         take_registers<GROUPS == 2 ? 232 : 160>();
         consumer own = { slots, warp / GROUP_WARPS - 1 };
 
-        if (own.group == GROUPS - 1)
-            own.pass_turn();
         each_tile(args, [&](head_columns head, int row, int first_value) {
             own.attend(args, row + 16 * (warp - GROUP_WARPS), head.q + first_value);
         });

@@ -1,174 +1,117 @@
-/* x * weight^T on Hopper, with scales, bias and ACT applied before the result leaves the registers.
+/* x * weight^T on Hopper, with its epilogue applied before the result leaves the registers.
  *
- * Each block walks tiles of 128 rows by WIDTH rows of the weight, which come in two halves. Under
- * GLU one half is gates and the other their values. The two blocks of a cluster mostly have the
- * same weights, and then fetch a half each for both. FP8 operands are e4m3; else bf16. */
-// variant for sm_90: WIDTH=256 FP8=0 GLU=1 ACT=1 ROPE=0
-// variant for sm_90: WIDTH=240 FP8=1 GLU=0 ACT=2 ROPE=0
-// variant for sm_90: WIDTH=192 FP8=1 GLU=0 ACT=0 ROPE=1
-#include "kernels/cuda/device/product_strip.cuh"
+ * A tile is STRIPS strips of 64 rows by WIDTH rows of the weight. Under GLU half of those are gates
+ * and half their values; under ROPE they are one head. FP8 operands are e4m3; else bf16.
+ *
+ * A block's two warpgroups take tiles in turn, so that one multiplies while the other finishes.
+ * The two blocks of a cluster have tiles side by side, and each fetches half of x for both. */
+// variant for sm_90: STRIPS=3 WIDTH=128 FP8=0 GLU=1 ACT=1 ROPE=0
+// variant for sm_90: STRIPS=2 WIDTH=128 FP8=1 GLU=0 ACT=2 ROPE=0
+// variant for sm_90: STRIPS=3 WIDTH=96 FP8=1 GLU=0 ACT=0 ROPE=1
+#include "kernels/cuda/device/product_epilogue.cuh"
 
-constexpr int GROUPS = 2, PAIR = 2;
+constexpr int GROUPS = 2, PAIR = 2, ROWS = WGMMA_ROWS * STRIPS;
+constexpr int BAND = 11; /* Tiles go this far down and then across, to meet in the cache. */
 constexpr int SLOT_DEPTH = PRODUCT_ROW_BYTES / (FP8 ? 1 : 2);
-constexpr int X_BYTES = PRODUCT_ROWS * PRODUCT_ROW_BYTES, HALF_BYTES = HALF * PRODUCT_ROW_BYTES;
+constexpr int X_BYTES = ROWS * PRODUCT_ROW_BYTES, SLOT_BYTES = X_BYTES + WIDTH * PRODUCT_ROW_BYTES;
+constexpr int BOXES_BYTES = GROUPS * GROUP_WARPS * BOX_BYTES;
 
-typedef ring<PRODUCT_SLOTS, X_BYTES + 2 * HALF_BYTES, PAIR> slot_ring;
-typedef ring<1, HALF * sizeof(column_pair)> column_ring;
+typedef ring<(SLOT_ROOM_BYTES - BOXES_BYTES) / SLOT_BYTES, SLOT_BYTES, PAIR> slot_ring;
 
-struct shared_layout {
-    static constexpr int BOXES = slot_ring::BYTES; /* two for each warp */
-    static constexpr int COLUMNS = BOXES + GROUPS * GROUP_WARPS * 2 * BOX_BYTES;
-    static constexpr int BARRIERS = COLUMNS + column_ring::BYTES;
-    static_assert(BARRIERS + slot_ring::BARRIER_BYTES + column_ring::BARRIER_BYTES <=
-                  HOPPER_SHARED_BYTES);
-
-    slot_ring slots = { shared_base(), shared_base() + BARRIERS };
-    column_ring columns = { shared_base() + COLUMNS, slots.barriers + slot_ring::BARRIER_BYTES };
-};
-
-/* Where a tile starts in the result. The one after the last lies to the right of it. */
-struct corner {
-    int row, col;
-
-    METHOD corner(const product_args &args, int tile)
-    {
-        int down = tiles_of(args.rows, PRODUCT_ROWS), across = tiles_of(args.cols, OUT_COLS);
-        int bands = max(1, down / args.band), band = min(tile / (args.band * across), bands - 1);
-        int top = band * args.band, height = band == bands - 1 ? down - top : args.band;
-
-        tile -= top * across;
-        row = (top + tile % height) * PRODUCT_ROWS;
-        col = tile / height * OUT_COLS;
-    }
-
-    METHOD int weight_row(const product_args &args, int half) const
-    {
-        return col + half * (GLU ? args.cols : HALF);
-    }
-};
-
-/* Both blocks of a cluster take the same number of tiles. */
-template <class Visit> DEVICE void each_tile(const product_args &args, Visit visit)
+/* Calls visit(row, col) for this block's tile number `first` and then every `step`th. A pair's
+ * second tile may lie beyond the result's edge. */
+template <class Visit>
+DEVICE void each_tile(const product_args &args, int first, int step, Visit visit)
 {
-    int count = tiles_of(args.rows, PRODUCT_ROWS) * tiles_of(args.cols, OUT_COLS);
+    int down = tiles_of(args.rows, ROWS), across = tiles_of(args.cols, PAIR * OUT_COLS);
+    int pairs = gridDim.x / PAIR;
 
-    for (int tile = blockIdx.x; tile < count + count % PAIR; tile += gridDim.x)
-        visit(tile);
+    for (int pair = blockIdx.x / PAIR + first * pairs; pair < down * across; pair += step * pairs) {
+        int top = pair / (BAND * across) * BAND, height = min(BAND, down - top);
+        int within = pair - top * across;
+
+        visit((top + within % height) * ROWS,
+              (within / height * PAIR + blockIdx.x % PAIR) * OUT_COLS);
+    }
 }
 
 DEVICE void produce(slot_ring slots, const product_args &args, const tensor_map &x,
                     const tensor_map &weight)
 {
-    each_tile(args, [&](int tile) {
-        corner at(args, tile);
-        bool shared = corner(args, tile ^ 1).col == at.col;
-        int own = tile % PAIR, other = 1 - own;
+    int own_row = blockIdx.x % PAIR * (ROWS / PAIR);
 
+    each_tile(args, 0, 1, [&](int row, int col) {
         for (int depth = 0; depth < args.depth; depth += SLOT_DEPTH) {
-            slots.fill(X_BYTES + 2 * HALF_BYTES, [&](u32 slot, barrier full) {
-                u32 halves = slot + X_BYTES;
-
-                load_box(slot, full, x, depth, at.row);
-                if (shared) {
-                    load_box_for_pair(halves + own * HALF_BYTES, full, weight, depth,
-                                      at.weight_row(args, own));
-                    return;
-                }
-                load_box(halves + own * HALF_BYTES, full, weight, depth, at.weight_row(args, own));
-                load_box(halves + other * HALF_BYTES, full, weight, depth,
-                         at.weight_row(args, other));
+            slots.fill(SLOT_BYTES, [&](u32 slot, barrier full) {
+                load_box_for_pair(slot + own_row * PRODUCT_ROW_BYTES, full, x, depth,
+                                  row + own_row);
+                load_box(slot + X_BYTES, full, weight, depth, col);
+                if (GLU)
+                    load_box(slot + X_BYTES + OUT_COLS * PRODUCT_ROW_BYTES, full, weight, depth,
+                             args.cols + col);
             });
         }
     });
     slots.drain();
 }
 
-DEVICE column_pair *column_pairs(const column_ring &columns)
+DEVICE void multiply_slot(float (&sums)[STRIPS][WIDTH / 2], u32 slot)
 {
-    return (column_pair *)__cvta_shared_to_generic(columns.slots);
-}
-
-/* A warp stages each tile's scales and biases, so that the consumers never wait for them. */
-DEVICE void produce_columns(column_ring columns, const product_args &args)
-{
-    each_tile(args, [&](int tile) {
-        corner at(args, tile);
-
-        columns.wait_empty();
-#pragma unroll 2
-        for (int i = lane_index(); i < WIDTH; i += 32) {
-            int row = min(at.weight_row(args, i / HALF) + i % HALF, (GLU + 1) * args.cols - 1);
-            column_pair &to = column_pairs(columns)[i / 2];
-
-            to.scale[i % 2] = FP8 ? __ldg((const float *)args.weight_scale + row) : 1;
-            to.bias[i % 2] = args.bias ? __ldg((const float *)args.bias + row) : 0;
-        }
-        columns.full().arrive();
-        columns.advance();
-    });
-}
-
-DEVICE void multiply_slot(float (&sums)[WIDTH / 2], u32 slot, int group, bool add)
-{
-    operand<PRODUCT_ROW_BYTES> x(slot + group * (X_BYTES / GROUPS)), weight(slot + X_BYTES);
+    operand<PRODUCT_ROW_BYTES> x(slot), weight(slot + X_BYTES);
 
     UNROLL
-    for (int bytes = 0; bytes < PRODUCT_ROW_BYTES; bytes += 32) {
+    for (int i = 0; i < STRIPS * PRODUCT_ROW_BYTES / 32; i++) {
+        int strip = i % STRIPS, bytes = i / STRIPS * 32;
+        u64 left = x.at(strip * WGMMA_ROWS * PRODUCT_ROW_BYTES + bytes);
+
         if constexpr (FP8)
-            wgmma_fp8(sums, x.at(bytes), weight.at(bytes), add || bytes);
+            wgmma_fp8(sums[strip], left, weight.at(bytes), true);
         else
-            wgmma_bf16(sums, x.at(bytes), weight.at(bytes), add || bytes);
+            wgmma_bf16(sums[strip], left, weight.at(bytes), true);
     }
 }
 
-DEVICE void consume(shared_layout shared, const product_args &args, const tensor_map &out, int warp)
+DEVICE void consume(slot_ring slots, const product_args &args, const tensor_map &out, int warp)
 {
-    u32 boxes = shared_base() + shared.BOXES + warp * 2 * BOX_BYTES, stored = 0;
-    strip own = { args }; /* out here, so that the epilogue works in the sums' own registers */
+    int group = warp / GROUP_WARPS, count = tiles_of(args.depth, SLOT_DEPTH);
+    u32 box = slots.slots + slot_ring::BYTES + warp * BOX_BYTES;
+    turns<GROUPS> order(group);
 
-    each_tile(args, [&](int tile) {
-        corner at(args, tile);
+    slots.skip(group * count);
+    each_tile(args, group, GROUPS, [&](int row, int col) {
+        tile_part own = { args, row + warp % GROUP_WARPS * 16, col };
 
-        own.row = at.row + 16 * warp;
-        own.col = at.col;
-        shared.slots.consume<strip::PIECES>(
-            tiles_of(args.depth, SLOT_DEPTH),
-            [&](u32 slot, bool add) { multiply_slot(own.sums, slot, warp / GROUP_WARPS, add); },
-            [&](int piece) { own.fetch(piece); });
         pin(own.sums);
-        shared.columns.wait_full();
-        own.scale_and_bias(column_pairs(shared.columns));
-        if (ROPE) {
-            own.rope(0);
-            own.rope(1);
-        }
-        own.store(out, boxes, stored);
-        column_ring::release(shared.columns.empty());
-        shared.columns.advance();
+        order.await();
+        slots.consume(
+            count, [&](u32 slot, bool) { multiply_slot(own.sums, slot); },
+            [&](int step) {
+                if (step == count - 1)
+                    order.pass();
+            });
+        slots.skip(count); /* the other group's */
+        pin(own.sums);
+        own.finish(out, box);
     });
-    warp_wait_for_stores<0>();
+    warp_wait_for_stores();
 }
 
 KERNEL void __launch_bounds__((GROUPS + 1) * GROUP_THREADS, 1)
     hopper_product(const __grid_constant__ product_args args, MAP_PARAMETER x, MAP_PARAMETER weight,
                    MAP_PARAMETER out)
 {
-    shared_layout shared;
+    slot_ring slots = { shared_base(), shared_base() + slot_ring::BYTES + BOXES_BYTES };
     int warp = warp_index();
 
-    if (threadIdx.x == 0) {
-        shared.slots.init(GROUPS * GROUP_WARPS);
-        shared.columns.init(GROUPS * GROUP_WARPS, 32);
-    }
+    if (threadIdx.x == 0)
+        slots.init(GROUP_WARPS);
     publish_barriers<PAIR>();
     if (warp < GROUP_WARPS) {
         give_up_registers<24>();
         if (warp == 0 && elected())
-            produce(shared.slots, args, x, weight);
-        if (warp == 1)
-            produce_columns(shared.columns, args);
+            produce(slots, args, x, weight);
     } else {
         take_registers<240>();
-        consume(shared, args, out, warp - GROUP_WARPS);
+        consume(slots, args, out, warp - GROUP_WARPS);
     }
 }

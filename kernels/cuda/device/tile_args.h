@@ -3,6 +3,8 @@
 
 #include "kernels/cuda/device/tensor.h"
 
+enum { HOPPER_SHARED_BYTES = 227 << 10, WGMMA_ROWS = 64 };
+
 /* One sequence. A row of qkv holds the query heads, the key heads, then the value heads. */
 struct attention_args {
     struct tensor qkv, out;
@@ -76,7 +78,6 @@ struct product_args {
     unsigned long long x_scale, weight_scale, bias;
     int rows, cols; /* of out */
     int depth;
-    int band; /* tiles go down this many rows of tiles, then across; an even number */
     /* For OP_QK_ROPE on the result: its f32 table and gains, and how many heads are q, and q or k.
      */
     struct tensor table;
@@ -86,10 +87,8 @@ struct product_args {
 };
 
 enum {
-    PRODUCT_ROWS = 128,
+    PRODUCT_WIDTH = 128,     /* rows of the weight in a tile, but under a rope */
     PRODUCT_ROW_BYTES = 128, /* of each operand, in one slot */
-    PRODUCT_SLOTS = 4,
-    PRODUCT_BOX_ROWS = 16, /* a warp stores its results in boxes */
+    PRODUCT_BOX_ROWS = 16,   /* a warp stores its results in boxes */
     PRODUCT_BOX_COLS = 64,
-    HOPPER_SHARED_BYTES = 227 << 10,
 };

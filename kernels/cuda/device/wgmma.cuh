@@ -38,19 +38,22 @@ template <int PENDING> DEVICE void wgmma_wait()
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Keeps the compiler from moving work on these sums across a wait or a begin. */
-template <int COUNT> DEVICE void pin(float (&sums)[COUNT])
+/* Keeps the compiler from moving work on a register across this point, such as a wait. */
+DEVICE void pin(float &value)
+{
+    asm volatile("" : "+f"(value)::"memory");
+}
+
+DEVICE void pin(u32 &value)
+{
+    asm volatile("" : "+r"(value)::"memory");
+}
+
+template <class Item, int COUNT> DEVICE void pin(Item (&items)[COUNT])
 {
     UNROLL
     for (int i = 0; i < COUNT; i++)
-        asm volatile("" : "+f"(sums[i])::"memory");
-}
-
-template <int COUNT> DEVICE void pin(u32 (&left)[COUNT][4])
-{
-    UNROLL
-    for (int i = 0; i < 4 * COUNT; i++)
-        asm volatile("" : "+r"(left[i / 4][i % 4])::"memory");
+        pin(items[i]);
 }
 
 /* clang-format off */
@@ -122,7 +125,7 @@ DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45)
 DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
 DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
+DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
-DEFINE_WGMMA(240, 120, 121, 122, 123, 124, 125)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
 /* clang-format on */

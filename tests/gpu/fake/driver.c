@@ -219,6 +219,7 @@ FALLIBLE(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t size, CUst
          COPY(to, from, size, 0))
 FALLIBLE(cuMemsetD8Async, (CUdeviceptr to, unsigned char byte, size_t size, CUstream stream),
          COPY(to, NULL, size, byte))
+FALLIBLE(cuMemsetD32Async, (CUdeviceptr to, unsigned word, size_t count, CUstream stream), 0)
 
 FALLIBLE(cuStreamCreate, (CUstream *stream, unsigned flags), *stream = new_object())
 SURE(cuStreamDestroy, (CUstream stream), fake_card.objects--)
