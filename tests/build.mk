@@ -27,4 +27,4 @@ test-unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
 
 test-system: all venv $$(TEST_PROGRAMS)
-	$(PYTHON) -m pytest -q --build $(BUILD) $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest -q --build=$(BUILD) $(PYTEST_FLAGS)

@@ -194,14 +194,20 @@ def test_split_guidance_gives_the_same_picture_and_survives_either_death(build):
         result = client.generate(**job)
         assert result.route("dit") == ["cpu done"] * 2
         assert result.pixels == expected
-        for half in range(2):
+
+        def kill_half(half):
+            """False if the job was over before the signal came."""
             id = client.submit(**job)
             client.wait_for_step(id, 2)
             os.kill(client.status().recent[-1].attempts[1 + half].pid, signal.SIGKILL)
             result = client.wait(id)
+            assert result.pixels == expected
+            return len(result.route("dit")) == 3 and result
+
+        for half in range(2):
+            result = wait_for(lambda half=half: kill_half(half))
             assert sorted(result.route("dit")) == ["cpu cancelled", "cpu died", "cpu done"]
             assert result.attempts("dit")[-1].first_step >= 2
-            assert result.pixels == expected
         server.wait_until_clean()
 
 

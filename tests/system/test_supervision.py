@@ -55,19 +55,23 @@ def test_real_workers_resume_with_the_same_bytes(build, number):
     with Server(build, *flags) as server:
         client = server.connect()
         expected = client.generate(steps=200, **SMALL).pixels
-        pids = {stage: server.workers(stage)[0].pid for stage in ("text", "dit", "vae")}
 
-        os.kill(pids["text"], number)
-        id = client.submit(steps=200, **SMALL)
-        client.wait_for_step(id, 2)
-        os.kill(pids["dit"], number)
-        os.kill(pids["vae"], number)
-        result = client.wait(id)
+        def interrupt():
+            """False if the job was over before the signal came."""
+            server.wait_until_ready()
+            pids = [server.workers(stage)[0].pid for stage in ("text", "dit", "vae")]
+            os.kill(pids[0], number)
+            id = client.submit(steps=200, **SMALL)
+            client.wait_for_step(id, 2)
+            for pid in pids[1:]:
+                os.kill(pid, number)
+            result = client.wait(id)
+            assert result.pixels == expected
+            wait_for(lambda: not any(map(is_running, pids)))
+            return len(result.route("dit")) > 1 and result
 
-        assert result.pixels == expected
-        assert len(result.route("dit")) == 2
-        assert result.attempts("dit")[1].first_step >= 2
-        assert not any(map(is_running, pids.values()))
+        lost, resumed = wait_for(interrupt).attempts("dit")
+        assert resumed.first_step >= 2 and resumed.pid != lost.pid
 
 
 def test_replacement_maps_the_weights_that_its_predecessor_left(mock):
