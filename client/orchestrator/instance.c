@@ -4,8 +4,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -68,12 +70,33 @@ static void sweep_if_dead(int folder_fd, const char *name)
         close(fd);
 }
 
-static void sweep(void)
+/* A private server's socket is "private-PID", after its parent, with a lock file beside it. */
+static void sweep_private_socket(int folder_fd, const char *name)
 {
-    DIR *listing = opendir(SHM_FOLDER);
+    static const char stem[] = "private-";
+    char socket[NAME_BYTES];
+
+    if (!text_starts_with(name, stem) || !text_ends_with(name, ".lock"))
+        return;
+    long parent = strtol(name + strlen(stem), NULL, 10);
+    if (parent <= 0 || kill((pid_t)parent, 0) == 0 || errno != ESRCH)
+        return;
+    int fd = openat(folder_fd, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0) {
+        snprintf(socket, sizeof socket, "%.*s", (int)strcspn(name, "."), name);
+        unlinkat(folder_fd, socket, 0);
+        unlinkat(folder_fd, name, 0);
+    }
+    if (fd >= 0)
+        close(fd);
+}
+
+static void sweep(const char *folder, void (*visit)(int folder_fd, const char *name))
+{
+    DIR *listing = opendir(folder);
 
     for (struct dirent *entry; listing && (entry = readdir(listing));)
-        sweep_if_dead(dirfd(listing), entry->d_name);
+        visit(dirfd(listing), entry->d_name);
     if (listing)
         closedir(listing);
 }
@@ -107,7 +130,8 @@ enum status instance_open(struct instance *out, struct error *err)
 
     out->lock_fd = -1;
     TRY(endpoint_folder(&out->folder, err));
-    sweep();
+    sweep(SHM_FOLDER, sweep_if_dead);
+    sweep(out->folder.text, sweep_private_socket);
     TRY(take_lock(out, err));
 
     char *end = strchr(out->folder.text, '\0');

@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 import stat
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -264,6 +266,25 @@ def test_killed_server_takes_its_workers_along_and_the_next_start_sweeps(mock):
         mock.release()
         client, id = jobs[survivor]
         assert client.wait(id).route("dit") == ["cuda:0 done"]
+
+
+def test_killed_command_and_its_private_server_leave_nothing_after_the_next(build, mock):
+    mock.on("dit", "hold", times=1)
+    command = [build / "bin/bulkhead", "generate", "a pear", *mock.flags, *CARD, "-o", "out.png"]
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        place = {"cwd": folder, "env": {**os.environ, "XDG_RUNTIME_DIR": folder}}
+        with subprocess.Popen(command, **place) as process:
+            wait_for(lambda: list(mock.folder.glob("used-*")))
+            worker = mock.calls(stage="dit")[0].pid
+            server = int(Path(f"/proc/{worker}/stat").read_text().split()[3])
+            os.kill(process.pid, signal.SIGSTOP)
+            os.kill(server, signal.SIGKILL)
+            process.kill()
+        wait_for(lambda: not is_running(worker))
+        assert list(Path(folder).glob("bulkhead/private-*"))
+
+        subprocess.run(command, check=True, **place)
+        assert not list(Path(folder).glob("bulkhead/private-*"))
 
 
 def test_workers_inherit_nothing_and_files_are_private(mock):
