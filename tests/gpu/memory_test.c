@@ -54,10 +54,10 @@ static int count_kept(void)
 /* Doing it again undoes it. No fingerprint samples the middle of a matrix. */
 static void negate_row(int block, bool in_the_middle)
 {
-    uint16_t *values = (uint16_t *)stack.matrices[block][1]->part[0].plane[PLANE_VALUES];
+    uint8_t *bytes = (uint8_t *)stack.matrices[block][1]->part[0].plane[PLANE_VALUES];
 
     for (int col = 0; col < stack.width; col++)
-        values[in_the_middle * stack.width / 2 * stack.width + col] ^= 0x8000;
+        bytes[2 * (in_the_middle * stack.width / 2 * stack.width + col) + 1] ^= 0x80;
 }
 
 static void every_grant_gives_the_same_bytes(void **state)
@@ -114,7 +114,8 @@ static void trimming_gives_memory_back_and_changes_no_result(void **state)
         uint64_t keep = facts.context_bytes + facts.weight_bytes * quarters / 4;
         assert_int_equal(runner.executor->trim(runner.executor, keep, &runner.err), ST_OK);
         assert_in_range(stack_facts(&runner).held_bytes, facts.context_bytes, keep);
-        assert_true(stack_facts(&runner).free_bytes > facts.free_bytes);
+        if (fake) /* other programs move a real card's figure */
+            assert_true(stack_facts(&runner).free_bytes > facts.free_bytes);
     }
     assert_int_equal(stack_digest(&runner, unlimited), expected);
     stack_close(&runner);
