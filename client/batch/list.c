@@ -249,12 +249,19 @@ enum status list_parse(const void *bytes, size_t length, enum list_format format
 
     *out = (struct list){ 0 };
     TRY(open_reader((struct piece){ bytes, length }, pool, &reader, &lines, err));
+    if (format == LIST_JSON_LINES && reader.at[strspn(reader.at, " \t\n")] == '[')
+        return fail(err, ST_INVALID,
+                    "it is a JSON array, not an object a line; `jq -c '.[]'` converts it");
     if (format == LIST_CSV)
         TRY(csv_find_header(&reader, &header, err));
     if (!(out->rows = pool_alloc(pool, MIN(lines, LIST_MAX_ROWS), sizeof *out->rows)))
         return fail_no_memory(err);
     while (reader.at < reader.end) {
         size_t line = reader.line;
+        if (strncmp(reader.at, "```", 3) == 0) { /* a list pasted from Markdown */
+            reader_take_line(&reader);
+            continue;
+        }
         draft.count = 0;
         enum status status = format == LIST_CSV ? csv_read_row(&reader, &header, &draft, err)
                                                 : read_line(&reader, format, &draft, err);

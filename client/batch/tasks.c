@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <utf8proc.h>
 
 #include "base/size.h"
-#include "client/hub/choose.h"
 #include "client/lib/internal.h"
 #include "client/lib/json.h"
 
@@ -175,11 +175,6 @@ static enum status take_name(struct planner *planner, struct task *task, const c
     return ST_OK;
 }
 
-static bool stays_inside(const char *name)
-{
-    return hub_path_is_safe(name) && !strchr(name, '\\');
-}
-
 static enum status take_own_name(struct planner *planner, struct task *task, const char *name,
                                  struct error *err)
 {
@@ -187,10 +182,10 @@ static enum status take_own_name(struct planner *planner, struct task *task, con
 
     while (name[0] == '.' && name[1] == '/')
         name += 2;
-    if (!stays_inside(name))
+    if (!path_stays_inside(name))
         return fail(err, ST_INVALID,
                     "the name \"%.100s\" must stay inside the folder: relative, with / between "
-                    "its parts and no \"..\"",
+                    "its parts, no \"..\" and no control character",
                     name);
     if (image_format_of(name, &format, err) != ST_OK)
         name = pool_printf(planner->pool, "%s.%s", name, planner->defaults->extension);
@@ -215,20 +210,26 @@ static enum status identify(struct planner *planner, struct task *task, struct e
     return status == ST_OK && name ? take_own_name(planner, task, name, err) : status;
 }
 
-/* "a-red-circle": the prompt's first ASCII words, each after a dash. */
-static void slug_of(const char *prompt, char slug[SLUG_BYTES + 2])
+/* "-a-red-circle": the prompt's first words in ASCII, without their accents. */
+static enum status slug_of(const char *prompt, char slug[SLUG_BYTES + 2], struct error *err)
 {
+    utf8proc_uint8_t *plain;
     size_t length = 0;
+    bool gap = true;
 
-    for (bool gap = true; *prompt && length < SLUG_BYTES; prompt++) {
-        bool keep = isalnum((unsigned char)*prompt);
-        if (keep && gap)
+    if (utf8proc_map((const utf8proc_uint8_t *)prompt, 0, &plain,
+                     UTF8PROC_NULLTERM | UTF8PROC_DECOMPOSE | UTF8PROC_STRIPMARK) < 0)
+        return fail_no_memory(err);
+    for (const utf8proc_uint8_t *at = plain; *at && length < SLUG_BYTES; at++) {
+        if (isalnum(*at) && gap)
             slug[length++] = '-';
-        if (keep)
-            slug[length++] = (char)tolower((unsigned char)*prompt);
-        gap = !keep;
+        if (isalnum(*at))
+            slug[length++] = (char)tolower(*at);
+        gap = !isalnum(*at);
     }
     slug[length] = '\0';
+    free(plain);
+    return ST_OK;
 }
 
 /* A row keeps the file that it has, wherever it has moved; a new one takes no other row's. */
@@ -239,9 +240,9 @@ static enum status choose_name(struct planner *planner, struct task *task, size_
     const char *extension = planner->defaults->extension;
     char slug[SLUG_BYTES + 2];
 
-    if (name && stays_inside(name) && !json_object_get(planner->taken, name))
+    if (name && path_stays_inside(name) && !json_object_get(planner->taken, name))
         return take_name(planner, task, name, err);
-    slug_of(row_value(task->row, "prompt"), slug);
+    TRY(slug_of(row_value(task->row, "prompt"), slug, err));
     name = pool_printf(planner->pool, "%05zu%s.%s", number, slug, extension);
     if (name && (manifest_key_of(planner->manifest, name) || json_object_get(planner->taken, name)))
         name = pool_printf(planner->pool, "%05zu%s-%.8s.%s", number, slug, task->key, extension);

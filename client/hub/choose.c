@@ -8,23 +8,6 @@
 #include "base/size.h"
 #include "base/text.h"
 
-enum { LONGEST_NAME = 1024 };
-
-bool hub_path_is_safe(const char *path)
-{
-    for (const char *part = path;; part++) {
-        size_t length = strcspn(part, "/");
-        if (length <= 2 && strspn(part, ".") >= length)
-            return false;
-        for (; length; length--, part++) {
-            if ((unsigned char)*part < ' ')
-                return false;
-        }
-        if (!*part)
-            return part - path < LONGEST_NAME;
-    }
-}
-
 bool hub_name_read(const char *text, struct pool *pool, struct hub_name *out)
 {
     static const char allowed[] =
@@ -32,7 +15,7 @@ bool hub_name_read(const char *text, struct pool *pool, struct hub_name *out)
     const char *end = text + strspn(text, allowed), *revision = "main";
     size_t revision_length = strlen(revision);
 
-    if (*end != '/' || *text == '.' || !hub_path_is_safe(text))
+    if (*end != '/' || *text == '.' || !path_stays_inside(text))
         return false;
     size_t name_length = strspn(end + 1, allowed);
     end += 1 + name_length;
@@ -45,13 +28,13 @@ bool hub_name_read(const char *text, struct pool *pool, struct hub_name *out)
     out->revision = pool_printf(pool, "%.*s", (int)revision_length, revision);
     out->inside = end + (*end == '/');
     return name_length && (!*end || *end == '/') && out->repository && out->revision &&
-           hub_path_is_safe(out->revision);
+           path_stays_inside(out->revision);
 }
 
 struct folder {
     struct listed_file *files;
     size_t count;
-    char prefix[LONGEST_NAME + 32]; /* "" or ends in '/' */
+    char prefix[INNER_PATH_BYTES + 32]; /* "" or ends in '/' */
 };
 
 struct matches {

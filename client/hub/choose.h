@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/pool.h"
+#include "client/image/file.h"
 
 struct hub_name {
     const char *repository, *revision;
@@ -16,11 +17,8 @@ struct hub_name {
 /* False if the text is no hub name. */
 bool hub_name_read(const char *text, struct pool *pool, struct hub_name *out);
 
-/* Relative, with no empty, "." or ".." part and no control character. */
-bool hub_path_is_safe(const char *path);
-
 struct listed_file {
-    const char *path;
+    const char *path; /* passes path_stays_inside() */
     bool needed;
 };
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/size.h"
 #include "client/cli/terminal.h"
 #include "client/hub/cache.h"
@@ -68,7 +69,7 @@ static enum status read_listing(struct pull *pull, const json_t *listing, struct
     for (size_t i = 0; i < listed; i++) {
         const char *path =
             json_string_value(json_object_get(json_array_get(siblings, i), "rfilename"));
-        if (path && hub_path_is_safe(path) &&
+        if (path && path_stays_inside(path) &&
             !(files[count++].path = pool_printf(pool, "%s", path)))
             return fail_no_memory(err);
     }
@@ -122,8 +123,8 @@ static enum status fetch_files(struct pull *pull, struct error *err)
     }
     if (missing_bytes) {
         TRY(cache_check_room(&pull->cache, missing_bytes, err));
-        say("downloading %s of %s", phrase_of_bytes((double)MAX(missing_bytes, MIB)).text,
-            pull->name.repository);
+        log_line(LOG_LEVEL_INFO, 0, "downloading %s of %s",
+                 phrase_of_bytes((double)MAX(missing_bytes, MIB)).text, pull->name.repository);
     }
     for (pull->current = pull->files; pull->current < end; pull->current++) {
         if (cache_fill(&pull->cache, &pull->client, pull->current, draw, pull, err) != ST_OK)

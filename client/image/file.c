@@ -165,3 +165,18 @@ enum status folder_create_above(const char *path, struct error *err)
     const char *slash = strrchr(path, '/');
     return slash ? create_folders(path, slash - path, err) : ST_OK;
 }
+
+bool path_stays_inside(const char *path)
+{
+    for (const char *part = path;; part++) {
+        size_t length = strcspn(part, "/");
+        if (length <= 2 && strspn(part, ".") >= length)
+            return false;
+        for (; length; length--, part++) {
+            if ((unsigned char)*part < ' ' || *part == '\\')
+                return false;
+        }
+        if (!*part)
+            return part - path < INNER_PATH_BYTES;
+    }
+}

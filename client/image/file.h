@@ -1,6 +1,7 @@
 /* Whole files. Every failure names the path. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -25,3 +26,9 @@ enum status file_write(const char *path, const void *data, size_t length, struct
 /* Create the folder and any missing above it. */
 enum status folder_create(const char *path, struct error *err);
 enum status folder_create_above(const char *path, struct error *err);
+
+enum { INNER_PATH_BYTES = 1024 };
+
+/* For names from strangers: relative and shorter than INNER_PATH_BYTES, with no empty, "." or ".."
+ * part, no backslash and no control character. */
+bool path_stays_inside(const char *path);

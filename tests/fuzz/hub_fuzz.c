@@ -17,7 +17,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         memcpy(text, data, size);
     if (text && files && hub_name_read(strsep(&text, "\n"), &pool, &name)) {
         for (const char *path; (path = strsep(&text, "\n"));) {
-            if (hub_path_is_safe(path))
+            if (path_stays_inside(path))
                 files[count++].path = path;
         }
         hub_choose(files, count, name.inside, &target, &err);

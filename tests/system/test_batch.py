@@ -62,10 +62,11 @@ def as_json_lines(**options):
             "sep=,\nPrompts\n,,\n" + as_csv(quoting=csv.QUOTE_ALL).replace("\r\n", ",,\n,\n"),
         ),
         ("a.csv", as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]).rstrip()),
+        ("a.csv", f"```csv\n{as_csv()}```\n"),
         ("a.jsonl", as_json_lines()),
         ("a.jsonl", "\ufeff" + as_json_lines(ensure_ascii=False).replace("\n", "\r\n\r\n")),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_list_reads_the_same_however_it_was_saved(cli, batch, name, content):
     assert batch(name, content).stderr == ""
@@ -73,7 +74,7 @@ def test_a_list_reads_the_same_however_it_was_saved(cli, batch, name, content):
     assert cli.files("out") == [
         "00001-a-pear-ripe.png",
         "00002-a-12-disc.png",
-        "00003.png",
+        "00003-e.png",
         "manifest.jsonl",
     ]
 
@@ -133,11 +134,18 @@ def test_bad_json_and_a_servers_refusal_cost_one_row_each(cli, batch):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("", "header"), ("text,seed\na,1", "header"), ("prompt\n", "no prompts")]
+    ("name", "content", "cause"),
+    [
+        ("a.txt", " \n", "no prompts"),
+        ("a.csv", "text,seed\na,1", "header"),
+        ("a.csv", "prompt\n", "no prompts"),
+        ("a.json", '[{"prompt": "a"}]', "array"),
+        ("a.xlsx", "PK\3\4\x14\0", "as CSV"),
+    ],
 )
-def test_a_list_without_rows_is_refused(cli, content, cause):
-    (cli / "a.csv").write_text(content)
-    assert cause in cli.refusal("batch", "a.csv", "-o", "out")
+def test_a_list_without_rows_is_refused(cli, name, content, cause):
+    (cli / name).write_text(content)
+    assert cause in cli.refusal("batch", name, "-o", "out")
 
 
 def test_names_stay_inside_the_folder(cli, batch, tmp_path):
