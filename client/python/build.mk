@@ -1,6 +1,8 @@
 # The generated Python is committed, so that pip needs no protoc. Run this after changing a schema,
 # with protoc 3.21 (Debian 12): later ones write code that older protobuf runtimes refuse.
 TEST_PACKAGES += protobuf-compiler
+# For the tests of installing from a URL, and of client/examples.
+TEST_PACKAGES += git ruby ruby-ffi-rzmq ruby-google-protobuf
 
 .PHONY: python-schemas
 python-schemas:

@@ -164,7 +164,7 @@ class Worker:
         deadline = time.monotonic() + self.timeout_s
         while time.monotonic() < deadline:
             if self._socket.poll(_POLL_MS):
-                reply = pb.StageReply.FromString(self._socket.recv())
+                reply: pb.StageReply = pb.StageReply.FromString(self._socket.recv())
                 if reply.job == self._job:
                     return reply
             elif self._process:

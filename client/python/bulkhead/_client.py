@@ -1,0 +1,205 @@
+"""Jobs for a running `bulkhead serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import zmq
+
+from bulkhead import errors
+from bulkhead import job_pb2 as pb
+from bulkhead._connection import Connection, default_endpoint
+from bulkhead._image import Image
+from bulkhead._inputs import reframe
+from bulkhead._request import Request, Settings
+from bulkhead.stage_pb2 import STAGE_DIT, STAGE_TEXT, STAGE_VAE, Sampling
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Result = TypeVar("Result")
+
+STAGES = {STAGE_TEXT: "text", STAGE_DIT: "dit", STAGE_VAE: "vae"}
+FAILURES = {
+    pb.FAILURE_CODE_INVALID: errors.Invalid,
+    pb.FAILURE_CODE_UNKNOWN_MODEL: errors.Invalid,
+    pb.FAILURE_CODE_BUSY: errors.Busy,
+    pb.FAILURE_CODE_UNAVAILABLE: errors.Unavailable,
+    pb.FAILURE_CODE_CANCELLED: errors.Cancelled,
+    pb.FAILURE_CODE_DEADLINE: errors.Expired,
+}
+UNREADABLE = "cannot read the picture; a client must be the server's user and share its /dev/shm"
+
+log = logging.getLogger("bulkhead")
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str  # "queued", "text", "dit" or "vae"
+    step: int = 0
+    steps: int = 0  # 0 where the stage has none
+    preview: Image | None = None
+
+
+OnProgress = Callable[[Progress], object]
+
+
+class _Question(Generic[Result]):
+    """An open request. Its future stays pending to the end, so that it can be cancelled."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client  # which must not be collected meanwhile
+        self.future: Future[Result] = Future()
+
+    def succeed(self, result: Result) -> None:
+        with contextlib.suppress(InvalidStateError):  # it was cancelled
+            self.future.set_result(result)
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def fail_as(self, outcome: pb.Outcome) -> None:
+        error = FAILURES.get(outcome.failure.code, errors.Failed)(outcome.failure.message)
+        error.outcome = outcome
+        self.fail(error)
+
+
+class _StatusQuestion(_Question[pb.Status]):
+    def hear(self, reply: pb.ServerReply, picture: pb.Pixels | None) -> None:
+        if reply.HasField("status"):
+            self.succeed(reply.status)
+        elif reply.HasField("outcome"):
+            self.fail_as(reply.outcome)
+
+
+class _Job(_Question[Image]):
+    def __init__(self, client: Client, request: Request, on_progress: OnProgress | None) -> None:
+        super().__init__(client)
+        self.request, self.on_progress = request, on_progress
+        self.sampling = Sampling()
+
+    def hear(self, reply: pb.ServerReply, picture: pb.Pixels | None) -> None:
+        if self.future.done():
+            return
+        if reply.HasField("accepted"):
+            self.sampling = reply.accepted.sampling
+            self.report(Progress("queued"))
+        elif reply.HasField("progress") and reply.progress.stage in STAGES:
+            progress, preview = reply.progress, None if picture is None else self.image(picture)
+            self.report(Progress(STAGES[progress.stage], progress.step, progress.steps, preview))
+        elif reply.outcome.HasField("failure"):
+            self.fail_as(reply.outcome)
+        elif reply.HasField("outcome") and picture is None:
+            self.fail(errors.Unavailable(UNREADABLE))
+        elif reply.HasField("outcome") and picture is not None:
+            image = self.image(picture, reply.outcome)
+            for warning in image.warnings:
+                log.warning("%s", warning)
+            self.succeed(image)
+
+    def report(self, progress: Progress) -> None:
+        try:
+            if self.on_progress:
+                self.on_progress(progress)
+        except BaseException as error:
+            self.fail(error)
+
+    def image(self, picture: pb.Pixels, outcome: pb.Outcome | None = None) -> Image:
+        request = self.request
+        picture = reframe(picture, *request.size) if request.size else picture
+        known = outcome or pb.Outcome(sampling=self.sampling, model=request.job.model)
+        return Image(
+            picture.width,
+            picture.height,
+            picture.channels,
+            picture.data,
+            request.settings_used(known.sampling, known.model, picture),
+            (*request.notes, *known.warnings),
+            outcome,
+        )
+
+
+class Client:
+    """A connection to a server on this host, for any number of threads.
+
+    Nothing waits for a dead server: requests raise Lost at once if it exits, after two seconds if
+    none is running, and after ten if it stops answering. Later requests connect again.
+    """
+
+    def __init__(self, endpoint: str | None = None) -> None:
+        """`endpoint` is as given to `bulkhead serve --bind`, or None for its default."""
+        self.endpoint = default_endpoint() if endpoint is None else endpoint
+        path = self.endpoint.removeprefix("ipc://")
+        if path == self.endpoint or not 0 < len(os.fsencode(path)) <= zmq.IPC_PATH_MAX_LEN:
+            raise errors.Invalid(
+                f"{self.endpoint!r} is no endpoint; write one as ipc:///path/to/socket, "
+                f"with a path of up to {zmq.IPC_PATH_MAX_LEN} bytes"
+            )
+        self._connection = Connection(self.endpoint)
+        self._close = weakref.finalize(self, self._connection.close)
+
+    def close(self) -> None:
+        """End the open jobs with Cancelled."""
+        self._close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def generate(
+        self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+    ) -> Image:
+        """Make one picture. `on_progress` runs in this thread; Ctrl-C or its exception cancels."""
+        self._check_may_wait()
+        reports: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
+        job = self.submit(prompt, on_progress=reports.put if on_progress else None, **settings)
+        try:
+            job.add_done_callback(lambda _: reports.put(None))
+            while on_progress and (progress := reports.get()):
+                on_progress(progress)
+            return job.result()
+        finally:
+            job.cancel()
+
+    def submit(
+        self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+    ) -> Future[Image]:
+        """Start one picture and return at once. The future's cancel() stops a running job too.
+
+        `on_progress` and the future's callbacks run in the client's thread, so they should return
+        soon and must not wait for a job. An exception from `on_progress` ends the job with it.
+        """
+        job = _Job(self, Request(prompt, settings), on_progress)
+        connection = self._connection  # a future keeps its callbacks, but need not keep the client
+        number = connection.ask(pb.ClientRequest(submit=job.request.job), job)
+
+        def stop_if_abandoned(future: Future[Image]) -> None:
+            if future.cancelled():
+                future.set_running_or_notify_cancel()  # wakes wait() and as_completed()
+            if future.cancelled() or future.exception():
+                connection.cancel(number)
+
+        job.future.add_done_callback(stop_if_abandoned)
+        return job.future
+
+    def status(self) -> pb.Status:
+        """The models, workers, cards, queue and recent jobs."""
+        self._check_may_wait()
+        question = _StatusQuestion(self)
+        self._connection.ask(pb.ClientRequest(get_status=pb.GetStatus()), question)
+        return question.future.result()
+
+    def _check_may_wait(self) -> None:
+        if self._connection.in_own_thread():
+            raise errors.Invalid("a callback cannot wait for its own client; use submit()")

@@ -1,0 +1,241 @@
+"""The link to a server. One thread owns the socket; others reach it through the outbox."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from bulkhead import job_pb2 as pb
+from bulkhead.errors import Cancelled, Error, Invalid, Lost
+from bulkhead.stage_pb2 import Tensor
+from bulkhead.tensors import SharedTensor
+
+VERSION = 1
+MOST_FRAME_BYTES = 72 << 20
+LONGEST_RUNTIME_FOLDER = 60
+
+# Time is counted in ticks, so that a client that was suspended does not blame the server.
+TICK_MS = 100
+PING_TICKS = 10
+NO_LISTENER_TICKS = 20
+SILENCE_TICKS = 100
+
+
+def default_endpoint() -> str:
+    """Where `bulkhead serve` listens. The folder is made here, lest another user make it first."""
+    user, runtime = os.geteuid(), os.environ.get("XDG_RUNTIME_DIR", "")
+    folder = f"/tmp/bulkhead-{user}"
+    with contextlib.suppress(OSError):
+        short = len(os.fsencode(runtime)) <= LONGEST_RUNTIME_FOLDER
+        if runtime.startswith("/") and short and os.stat(runtime).st_uid == user:
+            folder = f"{runtime}/bulkhead"
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    about = os.lstat(folder)
+    if not stat.S_ISDIR(about.st_mode) or about.st_uid != user or about.st_mode & 0o077:
+        raise Invalid(f"{folder} must be a folder of your own with mode 0700")
+    return f"ipc://{folder}/server"
+
+
+class Listener(Protocol):
+    """Called on the connection's thread, until an Outcome, a Status or a failure."""
+
+    def hear(self, reply: pb.ServerReply, picture: pb.Pixels | None) -> None: ...
+
+    def fail(self, error: Error) -> None: ...
+
+
+def _frame(request: pb.ClientRequest, number: int) -> bytes:
+    request.version, request.id = VERSION, number
+    frame: bytes = request.SerializeToString()
+    if len(frame) > MOST_FRAME_BYTES:  # the server would hang up without a word
+        raise Invalid(f"the job is past the limit of {MOST_FRAME_BYTES >> 20} MiB")
+    return frame
+
+
+class _Link:
+    """One connection to one run of a server. Its methods raise Lost when that is over."""
+
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], endpoint: str) -> None:
+        self.endpoint = endpoint
+        self.socket = context.socket(zmq.DEALER)
+        for option, value in (zmq.SNDHWM, 0), (zmq.RCVHWM, 0), (zmq.RECONNECT_IVL, 10):
+            self.socket.setsockopt(option, value)
+        self.monitor = self.socket.get_monitor_socket(
+            zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED, f"inproc://events-{time.monotonic_ns()}"
+        )
+        self.socket.connect(endpoint)
+        self._connected = False
+        self._epoch: int | None = None
+        self._ticks = self._silent_ticks = 0
+
+    def close(self) -> None:
+        """The server then cancels this connection's jobs and frees its pictures."""
+        self.socket.disable_monitor()
+        self.monitor.close(linger=0)
+        self.socket.close(linger=0)
+
+    def _lost(self, what_happened: str) -> Lost:
+        return Lost(f"the server at {self.endpoint} {what_happened}")
+
+    def receive(self, deliver: Callable[[pb.ServerReply], None]) -> None:
+        gone = False
+        while self.monitor.poll(0):
+            self._connected = True
+            gone |= recv_monitor_message(self.monitor)["event"] == zmq.EVENT_DISCONNECTED
+        while self.socket.poll(0):
+            reply = pb.ServerReply.FromString(self.socket.recv())
+            if reply.version != VERSION:
+                raise self._lost(f"speaks version {reply.version} of the protocol, not {VERSION}")
+            if self._epoch not in (None, reply.epoch):
+                raise self._lost("was restarted")
+            self._epoch, self._silent_ticks = reply.epoch, 0
+            deliver(reply)
+            if not gone:  # else hear all that it said before it left
+                break
+        if gone:
+            raise self._lost("has gone away")
+
+    def tick(self) -> None:
+        self._ticks += 1
+        self._silent_ticks += 1
+        if not self._connected and self._silent_ticks >= NO_LISTENER_TICKS:
+            raise self._lost("is not running; start one with `bulkhead serve`")
+        if self._silent_ticks >= SILENCE_TICKS:
+            raise self._lost("has stopped answering")
+        if self._ticks % PING_TICKS == 0:
+            self.socket.send(_frame(pb.ClientRequest(ping=pb.Ping()), 0))
+
+    def take_picture(self, tensor: Tensor) -> pb.Pixels | None:
+        """None if it cannot be read."""
+        try:
+            height, width, channels = tensor.shape
+            data = SharedTensor(tensor).values.tobytes()
+            return pb.Pixels(width=width, height=height, channels=channels, data=data)
+        except OSError:
+            return None
+        finally:
+            release = pb.Release(segment=tensor.segment)
+            self.socket.send(_frame(pb.ClientRequest(release=release), 0))
+
+
+class Connection:
+    """Connects at the first request, and again at the first after a loss."""
+
+    def __init__(self, endpoint: str) -> None:
+        self._endpoint = endpoint
+        self._process = os.getpid()
+        self._numbers = itertools.count(1)
+        self._lock = threading.RLock()  # a finalizer may call close() in any thread, at any time
+        self._closed = False
+        self._outbox: deque[tuple[int, bytes, Listener | None]] = deque()
+        self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        # The thread's own.
+        self._link: _Link | None = None
+        self._open: dict[int, Listener] = {}
+        self._tick_due_s = 0.0
+        self._thread = threading.Thread(target=self._run, name="bulkhead", daemon=True)
+        self._thread.start()
+
+    def in_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def ask(self, request: pb.ClientRequest, listener: Listener) -> int:
+        if os.getpid() != self._process:
+            raise Invalid("a client does not survive a fork; make a new one in this process")
+        number = next(self._numbers)
+        if not self._post(number, request, listener):
+            raise Invalid("the client is closed")
+        return number
+
+    def cancel(self, number: int) -> None:
+        self._post(number, pb.ClientRequest(cancel={}), None)
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                os.eventfd_write(self._wake, 1)
+        if not self.in_own_thread():
+            self._thread.join()
+
+    def _post(self, number: int, request: pb.ClientRequest, listener: Listener | None) -> bool:
+        frame = _frame(request, number)
+        with self._lock:
+            if not self._closed:
+                self._outbox.append((number, frame, listener))
+                os.eventfd_write(self._wake, 1)
+            return not self._closed
+
+    def _run(self) -> None:
+        with zmq.Context() as context:
+            while not self._closed:
+                try:
+                    self._turn(context)
+                except Lost as error:
+                    self._hang_up(Lost, str(error))
+                except BaseException as error:  # whatever it is, nobody may be left waiting
+                    self._hang_up(Lost, f"cannot use the server at {self._endpoint}: {error}")
+            self._open.update({number: heir for number, _, heir in self._outbox if heir})
+            self._outbox.clear()
+            self._hang_up(Cancelled, "the client was closed")
+        with self._lock:
+            os.close(self._wake)
+
+    def _turn(self, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        poller = zmq.Poller()
+        poller.register(self._wake, zmq.POLLIN)
+        if self._link:
+            poller.register(self._link.socket, zmq.POLLIN)
+            poller.register(self._link.monitor, zmq.POLLIN)
+        poller.poll(0 if self._outbox else TICK_MS if self._open else None)
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._wake)
+        if self._link:  # first, so that new requests are not sent to a server known to be gone
+            self._link.receive(self._deliver)
+        while self._outbox:
+            number, frame, listener = self._outbox.popleft()
+            if listener:
+                self._open[number] = listener
+                self._link = self._link or _Link(context, self._endpoint)
+            if self._link and number in self._open:
+                self._link.socket.send(frame)
+        if self._link and self._open and time.monotonic() >= self._tick_due_s:
+            self._tick_due_s = time.monotonic() + TICK_MS / 1000
+            self._link.tick()
+
+    def _deliver(self, reply: pb.ServerReply) -> None:
+        assert self._link
+        picture = None
+        if reply.id == 0 and reply.HasField("outcome"):  # there is no telling which is unanswered
+            cause = reply.outcome.failure.message
+            raise Lost(f"the server at {self._endpoint} could not read a request: {cause}")
+        if reply.outcome.HasField("image"):
+            picture = self._link.take_picture(reply.outcome.image)
+        elif reply.progress.HasField("preview"):
+            picture = self._link.take_picture(reply.progress.preview)
+        if listener := self._open.get(reply.id):
+            listener.hear(reply, picture)
+            if reply.WhichOneof("body") in ("outcome", "status"):
+                del self._open[reply.id]
+
+    def _hang_up(self, kind: type[Error], message: str) -> None:
+        """The socket goes too, so that a restarted server is never handed the jobs queued in it."""
+        link, self._link = self._link, None
+        if link:
+            link.close()
+        listeners, self._open = self._open, {}
+        for listener in listeners.values():
+            listener.fail(kind(message))

@@ -1,0 +1,113 @@
+"""A picture from a server, and its PNG file."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import struct
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bulkhead._version import __version__
+from bulkhead.errors import Invalid
+from bulkhead.job_pb2 import Outcome
+
+if TYPE_CHECKING:
+    import numpy
+    import PIL.Image
+
+RECORD_VERSION = 1
+COLOUR_TYPES = {3: 2, 4: 6}  # PNG's, by channels
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def _text_chunk(key: str, text: str) -> bytes:
+    if re.fullmatch(r"[ -~\n]*", text):
+        return _chunk(b"tEXt", f"{key}\0{text}".encode())
+    return _chunk(b"iTXt", f"{key}\0\0\0\0\0{text}".encode())  # not compressed, in no language
+
+
+def _filter_rows(data: bytes, row_bytes: int) -> bytes:
+    """PNG's filter 2: each byte less the one above it. A row is subtracted as one integer, with
+    every byte's top bit set aside so that no borrow crosses to the next."""
+    tops = int.from_bytes(b"\x80" * row_bytes, "big")
+    rows, above = [], 0
+    for start in range(0, len(data), row_bytes):
+        row = int.from_bytes(data[start : start + row_bytes], "big")
+        difference = ((row | tops) - (above & ~tops)) ^ ((row ^ ~above) & tops)
+        rows.append(b"\2" + difference.to_bytes(row_bytes, "big"))
+        above = row
+    return b"".join(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A finished picture or a preview. It owns its pixels and outlives the client."""
+
+    width: int
+    height: int
+    channels: int  # 3 for RGB, 4 for RGBA
+    pixels: bytes = field(repr=False)  # rows from the top, a byte for each channel
+    settings: Mapping[str, Any]  # the values used; as keywords of generate() they repeat the job
+    warnings: tuple[str, ...] = ()
+    outcome: Outcome | None = field(default=None, repr=False)  # None in a preview
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings["seed"])
+
+    def numpy(self) -> numpy.ndarray:
+        """A read-only view, uint8 [height, width, channels]. Needs NumPy."""
+        import numpy
+
+        return numpy.frombuffer(self.pixels, numpy.uint8).reshape(self.height, self.width, -1)
+
+    def pillow(self) -> PIL.Image.Image:
+        """Needs Pillow."""
+        import PIL.Image
+
+        return PIL.Image.frombytes("RGBA"[: self.channels], (self.width, self.height), self.pixels)
+
+    def png(self) -> bytes:
+        """A file's content, which records the prompt, the seed and the settings."""
+        loras = [{"name": name, "scale": scale} for name, scale in self.settings["loras"]]
+        record = {**self.settings, "loras": loras, "version": RECORD_VERSION}
+        notes = {
+            "Software": f"Bulkhead {__version__}",
+            "prompt": self.settings["prompt"],
+            "seed": str(self.seed),
+            "bulkhead": json.dumps(record, ensure_ascii=False),
+        }
+        header = struct.pack(">IIBB3x", self.width, self.height, 8, COLOUR_TYPES[self.channels])
+        rows = _filter_rows(self.pixels, self.width * self.channels)
+        chunks = [
+            _chunk(b"IHDR", header),
+            *(_text_chunk(key, text) for key, text in notes.items()),
+            _chunk(b"IDAT", zlib.compress(rows, 1)),
+            _chunk(b"IEND", b""),
+        ]
+        return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+    _repr_png_ = png  # for notebooks
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a PNG file, which appears whole or not at all."""
+        if Path(path).suffix.lower() != ".png":
+            raise Invalid(f"{path} does not end in .png; for other formats use .pillow().save()")
+        target = Path(path).resolve()
+        draft = target.with_name(f".bulkhead-{secrets.token_hex(8)}")
+        try:
+            draft.write_bytes(self.png())
+            draft.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        finally:
+            draft.unlink(missing_ok=True)
