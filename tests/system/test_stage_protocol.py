@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zmq
+from safetensors.numpy import load_file
+
 from bulkhead import SharedTensor
 from bulkhead import stage_pb2 as pb
 from reference.metrics import psnr_db
-from safetensors.numpy import load_file
 
 DATA = Path(__file__).resolve().parents[1] / "data"
 MODEL = DATA / "models" / "z-image"
