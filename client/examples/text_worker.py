@@ -4,7 +4,7 @@
     bulkhead serve --worker text@ipc:///tmp/text.sock
 
 The file holds a float32 array [tokens, width] for each prompt, under the prompt's text. Any other
-prompt is declined, so the orchestrator turns to another text worker.
+prompt is declined.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bulkhead import Client, Worker, job_pb2
+from bulkhead import Client, Failed, Worker, job_pb2
 from commanding import Command
 from serving import SHM, Server, wait_for
 
@@ -88,17 +88,17 @@ def test_a_python_worker_stands_in_for_the_text_stage(build, python, expected):
     endpoint = f"ipc://{python.runtime}/text"
     worker = python.start(EXAMPLES / "text_worker.py", "stored.npz", endpoint)
 
-    flags = ["--device", "cpu", "--worker", f"text@{endpoint}", "--worker", "text@cpu"]
+    flags = ["--device", "cpu", "--worker", f"text@{endpoint}"]
     with Server(build, *flags) as server, Client(server.endpoint) as client:
         wait_for(lambda: server.workers("text", pid=worker.pid, state="idle"))
-        stored, other = (client.generate(words, **SETTINGS) for words in ("my logo", PROMPT))
+        stored = client.generate("my logo", **SETTINGS)
+        with pytest.raises(Failed, match="no embedding is stored") as failure:
+            client.generate(PROMPT, **SETTINGS)
         server.wait_until_clean()
 
-    assert np.array_equal(stored.numpy(), expected) and np.array_equal(other.numpy(), expected)
-    assert [(each.pid == worker.pid, each.end) for each in other.outcome.attempts[:2]] == [
-        (True, job_pb2.ATTEMPT_END_DECLINED),
-        (False, job_pb2.ATTEMPT_END_DONE),
-    ]
+    assert np.array_equal(stored.numpy(), expected)
+    [attempt] = failure.value.outcome.attempts
+    assert (attempt.pid, attempt.end) == (worker.pid, job_pb2.ATTEMPT_END_DECLINED)
 
 
 @pytest.mark.skipif(
