@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     given = parse_arguments()
-    dtype = torch.float32 if given.device == "cpu" else torch.bfloat16
+    precision, dtype = ("f32", torch.float32) if given.device == "cpu" else ("bf16", torch.bfloat16)
     pipeline = DiffusionPipeline.from_pretrained(given.model, dtype=dtype).to(given.device)
 
     def sample(output_type: str) -> torch.Tensor:
@@ -49,7 +49,9 @@ def main() -> None:
         )
         return output.images[0].float().cpu()
 
-    with bulkhead.Worker.start("vae", given.model, given.vae_device, program=given.worker) as vae:
+    with bulkhead.Worker.start(
+        "vae", given.model, given.vae_device, flags=["--precision", precision], program=given.worker
+    ) as vae:
         latent = bulkhead.SharedTensor.from_array(sample("latent").numpy())
         pixels = vae.decode(latent).tensors[0].numpy()
     Image.fromarray(pixels).save(given.output)
