@@ -9,7 +9,7 @@ $(CLIENT): $(call objects,client/lib client/image)
 
 CLI := $(BUILD)/ar/cli.a
 CLI_LIBS := -lcurl -lcrypto -lcsv
-$(CLI): $(call objects,client/cli client/batch client/hub)
+$(CLI): $(call objects,client/cli client/batch client/cli/hub)
 
 BUILD_PACKAGES += libspng-dev zlib1g-dev libjpeg-dev libwebp-dev libexif-dev libcurl4-openssl-dev \
                   libssl-dev libcsv-dev

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "client/cli/commands.h"
-#include "client/hub/hub.h"
+#include "client/cli/hub/hub.h"
 #include "client/orchestrator/process.h"
 
 static enum status inspect(const struct arguments *arguments, struct error *err)

@@ -6,8 +6,8 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "client/cli/hub/hub.h"
 #include "client/cli/terminal.h"
-#include "client/hub/hub.h"
 #include "client/orchestrator/host.h"
 #include "proto/wire.h"
 

@@ -1,6 +1,6 @@
 #include "client/cli/commands.h"
+#include "client/cli/hub/hub.h"
 #include "client/cli/terminal.h"
-#include "client/hub/hub.h"
 
 static enum status pull(const struct arguments *arguments, struct error *err)
 {

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "client/cli/commands.h"
-#include "client/hub/hub.h"
+#include "client/cli/hub/hub.h"
 #include "client/orchestrator/process.h"
 #include "client/orchestrator/server.h"
 

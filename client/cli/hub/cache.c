@@ -1,4 +1,4 @@
-#include "client/hub/cache.h"
+#include "client/cli/hub/cache.h"
 
 #include <fcntl.h>
 #include <glob.h>

@@ -1,4 +1,4 @@
-#include "client/hub/choose.h"
+#include "client/cli/hub/choose.h"
 
 #include <fnmatch.h>
 #include <stdio.h>

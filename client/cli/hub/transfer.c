@@ -1,4 +1,4 @@
-#include "client/hub/transfer.h"
+#include "client/cli/hub/transfer.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-#include "client/hub/hub.h"
+#include "client/cli/hub/hub.h"
 
 #include <string.h>
 #include <strings.h>
@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "client/cli/hub/cache.h"
 #include "client/cli/terminal.h"
-#include "client/hub/cache.h"
 
 enum { REDRAW_MS = 200 };
 

@@ -6,8 +6,8 @@
  *   .locks/models--OWNER--NAME/ETAG.lock      held while a blob is written */
 #pragma once
 
-#include "client/hub/choose.h"
-#include "client/hub/transfer.h"
+#include "client/cli/hub/choose.h"
+#include "client/cli/hub/transfer.h"
 
 /* All strings live in `pool`. */
 struct cache {

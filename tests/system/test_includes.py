@@ -1,0 +1,58 @@
+"""Who may include whom. docs/architecture.md gives the reasons."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+FRONT_END = "proto client/image client/lib client/orchestrator"
+# Beside `base`, a folder includes only these and itself. A subfolder that is not listed counts as
+# its parent.
+ALLOWED = {
+    "base": "",
+    "proto": "",
+    "kernels/plan": "",
+    "kernels/cpu": "kernels/plan",
+    "kernels/cuda": "kernels/plan",
+    "worker/text": "",
+    "worker/weights": "worker/text",
+    "worker/models": "kernels/plan worker/weights",
+    "worker": "proto kernels/plan worker/models worker/text worker/weights",
+    "client/image": "proto",
+    "client/lib": "proto client/image",
+    "client/orchestrator/core": "proto",
+    "client/orchestrator": "proto client/orchestrator/core",
+    "client/batch": "client/image client/lib",
+    "client/http": FRONT_END,
+    "client/farm": FRONT_END,
+    "client/cli": f"{FRONT_END} client/batch client/farm",
+}
+SOURCES = sorted(
+    path.relative_to(ROOT)
+    for folder in ("base", "proto", "kernels", "worker", "client")
+    for path in (ROOT / folder).rglob("*.[ch]")
+)
+
+
+def part_of(path):
+    return next((str(folder) for folder in Path(path).parents if str(folder) in ALLOWED), None)
+
+
+def test_includes_run_one_way():
+    assert len(SOURCES) > 100
+    wrong = []
+    for source in SOURCES:
+        part = part_of(source)
+        assert part, f"{source} is in no listed folder"
+        allowed = {"base", part, *ALLOWED[part].split()}
+        headers = re.findall(r'^#include "(.*)"', (ROOT / source).read_text(), re.MULTILINE)
+        wrong += [f"{source}: {header}" for header in headers if part_of(header) not in allowed]
+    assert not wrong
+
+
+@pytest.mark.parametrize("header", ["zmq.h", "time.h", "unistd.h", "fcntl.h", "sys/"])
+def test_the_routing_core_has_no_clock_socket_or_file(header):
+    core = [source for source in SOURCES if part_of(source) == "client/orchestrator/core"]
+    assert core
+    assert not [source for source in core if f"#include <{header}" in (ROOT / source).read_text()]
