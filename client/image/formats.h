@@ -8,7 +8,12 @@
 struct decoded {
     struct image image;
     int orientation;
+    bool header_only; /* set by the caller: give the image its size, and no pixels */
 };
+
+/* For a decoder that has read the header. */
+enum status decoded_begin(struct decoded *decoded, uint32_t width, uint32_t height,
+                          struct error *err);
 
 enum status decode_png(const uint8_t *bytes, size_t length, struct decoded *out, struct error *err);
 enum status decode_jpeg(const uint8_t *bytes, size_t length, struct decoded *out,

@@ -81,6 +81,13 @@ static enum status turn_upright(const struct decoded *stored, struct image *out,
     return ST_OK;
 }
 
+enum status decoded_begin(struct decoded *decoded, uint32_t width, uint32_t height,
+                          struct error *err)
+{
+    decoded->image = (struct image){ .width = width, .height = height };
+    return decoded->header_only ? ST_OK : image_create(width, height, 4, &decoded->image, err);
+}
+
 static enum status decode_stored(const uint8_t *bytes, size_t length, struct decoded *out,
                                  struct error *err)
 {
@@ -92,6 +99,15 @@ static enum status decode_stored(const uint8_t *bytes, size_t length, struct dec
         return decode_webp(bytes, length, out, err);
     return fail(err, ST_INVALID,
                 length ? "the file is no PNG, JPEG or WebP picture" : "the file is empty");
+}
+
+enum status image_measure(const void *bytes, size_t length, uint64_t *pixels, struct error *err)
+{
+    struct decoded stored = { .header_only = true };
+
+    TRY(decode_stored(bytes, length, &stored, err));
+    *pixels = (uint64_t)stored.image.width * stored.image.height;
+    return ST_OK;
 }
 
 enum status image_decode(const void *bytes, size_t length, struct image *out, struct error *err)

@@ -40,6 +40,9 @@ enum status image_decode(const void *bytes, size_t length, struct image *out, st
 /* The same from a path, which a failure names. */
 enum status image_read(const char *path, struct image *out, struct error *err);
 
+/* How many pixels such a file has, from its header alone. */
+enum status image_measure(const void *bytes, size_t length, uint64_t *pixels, struct error *err);
+
 enum image_format { IMAGE_PNG, IMAGE_JPEG, IMAGE_WEBP };
 
 /* By the path's extension, in any letter case. */

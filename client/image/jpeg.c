@@ -74,7 +74,9 @@ static enum status read_pixels(j_decompress_ptr codec, struct decoded *out, stru
     for (jpeg_saved_marker_ptr marker = codec->marker_list; marker && !out->orientation;
          marker = marker->next)
         out->orientation = exif_orientation(marker->data, marker->data_length);
-    TRY(image_create(codec->image_width, codec->image_height, 4, &out->image, err));
+    TRY(decoded_begin(out, codec->image_width, codec->image_height, err));
+    if (out->header_only)
+        return ST_OK;
 
     bool inks = codec->out_color_space == JCS_CMYK;
     codec->out_color_space = inks ? JCS_CMYK : JCS_EXT_RGBA;

@@ -17,7 +17,9 @@ static enum status read_pixels(spng_ctx *context, struct decoded *out, struct er
     int code = spng_get_ihdr(context, &header);
     if (code)
         return damaged(code, err);
-    TRY(image_create(header.width, header.height, 4, &out->image, err));
+    TRY(decoded_begin(out, header.width, header.height, err));
+    if (out->header_only)
+        return ST_OK;
     code = spng_decode_image(context, out->image.pixels, image_bytes(&out->image), SPNG_FMT_RGBA8,
                              SPNG_DECODE_TRNS);
     if (code)

@@ -28,7 +28,9 @@ enum status decode_webp(const uint8_t *bytes, size_t length, struct decoded *out
         return fail(err, ST_INVALID, "the WebP's header is damaged");
     if (header.has_animation)
         return fail(err, ST_INVALID, "the WebP is an animation; save one frame of it");
-    TRY(image_create(header.width, header.height, 4, &out->image, err));
+    TRY(decoded_begin(out, header.width, header.height, err));
+    if (out->header_only)
+        return ST_OK;
     if (!WebPDecodeRGBAInto(bytes, length, out->image.pixels, image_bytes(&out->image),
                             4 * header.width))
         return fail(err, ST_INVALID, "the WebP is damaged or cut short");

@@ -11,6 +11,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     if (image_decode(data, size, &image, &err) != ST_OK)
         return 0;
+    uint64_t pixels;
+    if (image_measure(data, size, &pixels, &err) != ST_OK || 4 * pixels != image_bytes(&image))
+        abort();
     uint32_t side = size % 2 ? 16 : 0;
     if (image_bytes(&image) < 1 << 20) {
         if (image_fit(&image, &image, 2 * side, side, &fitted, &err) != ST_OK ||

@@ -26,6 +26,9 @@ static void assert_round_trip(const struct image *image, struct image_encoding h
 
     assert_int_equal(image_encode(image, &how, &file, &err), ST_OK);
     assert_int_equal(image_decode(file.data, file.length, &back, &err), ST_OK);
+    uint64_t pixels;
+    assert_int_equal(image_measure(file.data, file.length, &pixels, &err), ST_OK);
+    assert_int_equal(pixels, (uint64_t)back.width * back.height);
     assert_int_equal(back.width, image->width);
     assert_int_equal(back.height, image->height);
     for (size_t i = 0; i < (size_t)back.width * back.height; i++) {
