@@ -33,7 +33,14 @@ const struct serve_flag serve_flags[] = {
     { "--log-json", NULL, FLAG_HTTP | FLAG_FARM, "log one JSON object a line" },
     { "--private", NULL, 0, "serve the parent process: be quiet, take adapter paths, end with it" },
     { "--worker-program", "FILE", FLAG_SHARED, "start this program in place of bulkhead-worker" },
-    { "--http", "ADDRESS", FLAG_HTTP, "also serve the OpenAI images API, at HOST:PORT" },
+    { "--http", "ADDRESS", FLAG_HTTP, "also serve the OpenAI images API, at PORT or HOST:PORT" },
+    { "--http-key-file", "FILE", FLAG_HTTP, "the API key (default: BULKHEAD_API_KEY, if set)" },
+    { "--http-no-key", NULL, FLAG_HTTP, "serve an address beyond loopback with no API key" },
+    { "--http-host", "NAME", FLAG_HTTP, "a name that a keyless server answers to; repeatable" },
+    { "--http-memory", "SIZE", FLAG_HTTP, "for open requests and URLs' pictures (default 4G)" },
+    { "--http-connections", "N", FLAG_HTTP, "more at once are refused (default 1024)" },
+    { "--http-idle", "SECONDS", FLAG_HTTP,
+      "close a connection that stalls this long (default 60)" },
     { "--farm", "URL", FLAG_FARM, "also take jobs from a NATS server" },
 };
 

@@ -158,9 +158,21 @@ def hub_seeds(scratch):
     yield b"owner/name/files\nfiles/a.gguf\nfiles/tokenizer.json"
 
 
+def http_seeds(scratch):
+    fields = {"prompt": "a", "n": 2, "seed": [1, 2**64 - 1], "size": "32x32", "stream": True}
+    fields |= {"lora": [{"name": "b", "scale": 0.5}], "guidance_scale": 1, "true_cfg_scale": 4}
+    yield b"application/json\n" + json.dumps(fields).encode()
+    picture = next(image_seeds(scratch))
+    parts = {b"prompt": b"a", b'"lora[name]"': b"b", b'"seed[]"': b"1", b"mask": picture}
+    parts[b'"image[]"; filename="a\\".png"'] = picture
+    head = b"--x\r\nContent-Disposition: form-data; name="
+    body = b"".join(head + name + b"\r\n\r\n" + value + b"\r\n" for name, value in parts.items())
+    yield b'multipart/form-data; boundary="x"\n' + body + b"--x--\r\n"
+
+
 def main(root):
     makers = safetensors_seeds, gguf_seeds, cmf_seeds, adapter_seeds, tokenizer_seeds, wire_seeds
-    for maker in (*makers, image_seeds, list_seeds, latent_seeds, hub_seeds):
+    for maker in (*makers, image_seeds, list_seeds, latent_seeds, hub_seeds, http_seeds):
         folder = root / maker.__name__.removesuffix("_seeds")
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(maker(root / "scratch")):

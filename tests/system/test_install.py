@@ -5,11 +5,13 @@ import re
 import shlex
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from serving import TIMEOUT_S, wait_for
+from gateway import Gateway, pixels_of
+from serving import TIMEOUT_S, Server, wait_for
 from training.recognise import recognise
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,6 +51,11 @@ def assert_renders_the_demo(cli, top):
     cli("generate", PROMPT, "--size", "128x128", "--seed", 1, "--device", "cpu")
     assert str(recognise(cli.pixels("image.png"))[0]) == PROMPT
     assert f" {top}/" in cli("inspect", "demo").stdout
+    with Gateway(partial(Server, top)) as gateway:
+        assert Path(f"/proc/{gateway.pid}/exe").resolve() == top / "libexec/bulkhead-http"
+        assert b"<title>Bulkhead" in gateway.ask("/").body
+        served = gateway.generate(prompt=PROMPT, size="128x128", seed=1).entry["b64_json"]
+    assert str(recognise(pixels_of(served))[0]) == PROMPT
 
 
 def test_an_installation_renders_the_demo(cli, prefix):

@@ -1,0 +1,14 @@
+# The HTTP gateway, which `bulkhead serve --http` starts.
+HTTP := $(BUILD)/ar/http.a
+HTTP_LIBS := -lmicrohttpd -lcrypto
+$(HTTP): $(call objects,client/http)
+$(BUILD)/obj/client/http/page.o: $(wildcard client/http/page/*)
+
+$(BUILD)/libexec/bulkhead-http: $(BUILD)/obj/client/http/main.o $(HTTP) $(CLIENT) $(COMMON)
+	$(link) $(HTTP_LIBS) $(CLIENT_LIBS) $(COMMON_LIBS)
+
+PROGRAMS += $(BUILD)/libexec/bulkhead-http
+BUILD_PACKAGES += libmicrohttpd-dev libssl-dev
+TEST_PACKAGES += chromium curl prometheus
+UNIT_ARCHIVES += $(HTTP)
+UNIT_LIBS += $(HTTP_LIBS)

@@ -1,0 +1,33 @@
+/* The gateway's flags, its key and its address. */
+#pragma once
+
+#include <openssl/sha.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+enum { SETTINGS_HOSTS = 16 };
+
+/* Strings point into argv. */
+struct settings {
+    const char *endpoint, *address;
+    bool log_json;
+    bool keyed, open_to_all;
+    uint8_t key_digest[SHA256_DIGEST_LENGTH]; /* the key itself is not kept */
+    const char *hosts[SETTINGS_HOSTS];        /* names that a keyless server answers to */
+    size_t host_count;
+    uint64_t memory_bytes, connections;
+    double idle_ms;
+};
+
+enum status settings_read(int argc, char **argv, struct settings *out, struct error *err);
+
+struct listener {
+    int fd;
+    char url[96];
+};
+
+/* Refuses, before it binds, an address beyond loopback that has neither a key nor the opt-out. */
+enum status settings_listen(const struct settings *settings, struct listener *out,
+                            struct error *err);
