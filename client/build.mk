@@ -16,7 +16,8 @@ BUILD_PACKAGES += libspng-dev zlib1g-dev libjpeg-dev libwebp-dev libexif-dev lib
 UNIT_ARCHIVES += $(CLIENT) $(CLI)
 UNIT_LIBS += $(CLIENT_LIBS) $(CLI_LIBS)
 
-$(BUILD)/bin/bulkhead: $(BUILD)/obj/client/cli/main.o $(CLI) $(BUILD)/ar/orchestrator.a $(CLIENT) $(COMMON)
+$(BUILD)/bin/bulkhead: $(BUILD)/obj/client/cli/main.o $(CLI) $(BUILD)/ar/farm.a \
+                       $(BUILD)/ar/orchestrator.a $(CLIENT) $(COMMON)
 	$(link) $(CLI_LIBS) $(CLIENT_LIBS) $(COMMON_LIBS)
 
 $(BUILD)/lib/libbulkhead.so.$(VERSION): $(call objects,client/lib client/image) $(COMMON) client/lib/bulkhead.map

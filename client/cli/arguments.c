@@ -119,7 +119,7 @@ void command_print_help(const struct command *command, FILE *out)
             print_option(option, out);
     }
     if (command->serves)
-        fputs("\nWithout --connect, a private server is started with:\n", out);
+        fputs("\nWithout a running server, a private server is started with:\n", out);
     for (size_t i = 0; command->serves && i < serve_flag_count; i++) {
         bool for_server;
         struct option option = find_option(command, serve_flags[i].name, &for_server);

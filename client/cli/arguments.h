@@ -20,7 +20,7 @@ struct command {
     const char *name;
     const char *operand; /* its one operand's name, or NULL if it has none */
     const char *summary, *details;
-    const struct option *options[3];
+    const struct option *options[5];
     bool serves; /* takes the flags of a private server as well */
     /* The caller prints err->text, unless it is empty because all has been said. */
     enum status (*run)(const struct arguments *arguments, struct error *err);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "client/batch/tasks.h"
 #include "client/cli/commands.h"
+#include "client/cli/farm.h"
 #include "client/cli/picture.h"
 #include "client/cli/runner.h"
 #include "client/cli/terminal.h"
@@ -14,6 +15,7 @@ struct batch {
     struct bulkhead_request shared, current;
     struct batch_defaults defaults;
     struct manifest manifest;
+    struct ticket ticket;
     int quality;
     bool json;
 
@@ -48,6 +50,11 @@ static const struct bulkhead_request *request_row(void *user, size_t index)
     batch->ended++;
     refuse_row(batch, task, problem.text, &err);
     return NULL;
+}
+
+static const char *key_of_row(void *user, size_t index)
+{
+    return ((struct batch *)user)->pending[index]->key;
 }
 
 static enum status record(struct batch *batch, const struct task *task, bulkhead_job *job,
@@ -178,6 +185,7 @@ static enum status plan_batch(struct batch *batch, struct error *err)
     struct list list = { 0 };
     struct task *tasks;
 
+    TRY(farm_check_options(batch->arguments, err));
     TRY(read_flags(batch, err));
     TRY(read_list(batch->arguments, &list, err));
     TRY(manifest_open(argument(batch->arguments, "--output"), &batch->manifest, err));
@@ -202,7 +210,10 @@ static enum status run_batch(struct batch *batch, struct error *err)
     struct link link;
 
     TRY(plan_batch(batch, err));
-    if (batch->work.count) {
+    if (batch->work.count && argument(batch->arguments, "--farm")) {
+        TRY(ticket_open(batch->arguments, batch->manifest.folder, &batch->ticket, err));
+        status = farm_run_work(batch->arguments, &batch->ticket, &batch->work, err);
+    } else if (batch->work.count) {
         TRY(link_open(batch->arguments, &link, err));
         status = link_close(&link, run_work(&link, &batch->work, err), err);
     }
@@ -210,7 +221,7 @@ static enum status run_batch(struct batch *batch, struct error *err)
         say("stopped after %zu of %zu pictures; the same command will do the rest", batch->made,
             batch->work.count);
     TRY(status);
-    if (!batch->json)
+    if (!batch->json && !(batch->work.count && argument(batch->arguments, "--detach")))
         show("%zu made, %zu already there, %zu failed", batch->made, batch->skipped, batch->failed);
     return batch->failed ? fail(err, ST_IO, "%s", "") : ST_OK;
 }
@@ -220,7 +231,11 @@ static enum status batch(const struct arguments *arguments, struct error *err)
     struct batch state = {
         .arguments = arguments,
         .json = argument(arguments, "--json") != NULL,
-        .work = { .patient = true, .user = &state, .request = request_row, .finish = finish_row },
+        .work = { .patient = true,
+                  .user = &state,
+                  .request = request_row,
+                  .key = key_of_row,
+                  .finish = finish_row },
     };
 
     request_init(&state.shared);
@@ -228,6 +243,7 @@ static enum status batch(const struct arguments *arguments, struct error *err)
     enum status status = run_batch(&state, err);
     request_release(&state.shared);
     request_release(&state.current);
+    ticket_close(&state.ticket);
     manifest_close(&state.manifest);
     return status;
 }
@@ -247,7 +263,7 @@ const struct command batch_command = {
         "FILE, or - for standard input, has a prompt a line, or is JSON Lines or CSV with a\n"
         "header. Columns are prompt, name, and the picture's options below, which are the\n"
         "defaults for every row.\n",
-    .options = { options, picture_options, link_options },
+    .options = { options, picture_options, link_options, farm_options, farm_job_options },
     .serves = true,
     .run = batch,
 };

@@ -1,16 +1,18 @@
 #include <string.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "client/cli/commands.h"
+#include "client/cli/farm.h"
 #include "client/cli/picture.h"
 #include "client/cli/runner.h"
 #include "client/cli/terminal.h"
+#include "client/farm/records.h"
 
 enum { MOST_PICTURES = 10000 };
 
 struct generation {
     struct bulkhead_request request;
+    struct ticket ticket;
     uint64_t first_seed, count;
     const char **paths;
     int quality;
@@ -58,15 +60,16 @@ static enum status prepare(const struct arguments *arguments, struct generation 
 {
     const char *output = argument(arguments, "--output");
     Bulkhead__Sampling *sampling = &generation->request.sampling;
-    uint32_t short_seed = 0; /* easy to retype, and exact in any JSON reader */
 
     TRY(picture_request(arguments, &generation->request, err));
     TRY(request_set(&generation->request, "prompt", arguments->operand, err));
     TRY(request_check(&generation->request, err));
     TRY(picture_quality(arguments, &generation->quality, err));
     TRY(argument_number(arguments, "--count", 1, MOST_PICTURES, &generation->count, err));
-    if (!sampling->optional_seed_case && getentropy(&short_seed, sizeof short_seed) != 0)
-        return fail(err, ST_IO, "cannot pick a seed: %m");
+    TRY(farm_check_options(arguments, err));
+    TRY(ticket_open(arguments, NULL, &generation->ticket, err));
+    /* As random as the ticket. Its 32 bits are easy to retype, and exact in any JSON reader. */
+    uint32_t short_seed = seed_of_name(generation->ticket.text);
     generation->first_seed = sampling->optional_seed_case ? sampling->seed : short_seed;
     sampling->optional_seed_case = BULKHEAD__SAMPLING__OPTIONAL_SEED_SEED;
 
@@ -115,16 +118,16 @@ static enum status generate(const struct arguments *arguments, struct error *err
     struct generation generation = { .count = 1, .json = argument(arguments, "--json") != NULL };
     struct link link;
     enum status status = prepare(arguments, &generation, err);
+    struct work work = { .count = generation.count,
+                         .user = &generation,
+                         .request = request_picture,
+                         .finish = finish_picture };
 
-    if (status == ST_OK)
-        status = link_open(arguments, &link, err);
-    if (status == ST_OK) {
-        struct work work = { .count = generation.count,
-                             .user = &generation,
-                             .request = request_picture,
-                             .finish = finish_picture };
+    if (status == ST_OK && argument(arguments, "--farm"))
+        status = farm_run_work(arguments, &generation.ticket, &work, err);
+    else if (status == ST_OK && (status = link_open(arguments, &link, err)) == ST_OK)
         status = link_close(&link, run_work(&link, &work, err), err);
-    }
+    ticket_close(&generation.ticket);
     request_release(&generation.request);
     return status;
 }
@@ -142,7 +145,7 @@ const struct command generate_command = {
     .summary = "Render a prompt",
     .details = "With --connect, --model names one of the server's models. Without any --model, a\n"
                "private server takes the built-in demo, which draws coloured shapes.\n",
-    .options = { options, picture_options, link_options },
+    .options = { options, picture_options, link_options, farm_options, farm_job_options },
     .serves = true,
     .run = generate,
 };

@@ -18,7 +18,7 @@ const struct option link_options[] = {
 
 bool link_is_remote(const struct arguments *arguments)
 {
-    return argument(arguments, "--connect") != NULL;
+    return argument(arguments, "--connect") || argument(arguments, "--farm");
 }
 
 enum status link_open_running(const struct arguments *arguments, struct link *link,
@@ -35,8 +35,7 @@ enum status link_open_running(const struct arguments *arguments, struct link *li
     return session_connect(endpoint, 0, &link->client.session, err);
 }
 
-/* Other weights would give another picture; the other flags only say where it is made. */
-static enum status check_unused_flags(const struct arguments *arguments, struct error *err)
+enum status link_check_unused_flags(const struct arguments *arguments, struct error *err)
 {
     for (size_t i = 0; i < arguments->count; i++) {
         const struct given *given = &arguments->given[i];
@@ -81,7 +80,7 @@ enum status link_open(const struct arguments *arguments, struct link *link, stru
 
     *link = (struct link){ 0 };
     if (link_is_remote(arguments)) {
-        TRY(check_unused_flags(arguments, err));
+        TRY(link_check_unused_flags(arguments, err));
         return link_open_running(arguments, link, err);
     }
     snprintf(name, sizeof name, "private-%d", getpid());

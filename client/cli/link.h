@@ -1,4 +1,4 @@
-/* Where a command's jobs go. The only place that chooses a transport. */
+/* Where a command's jobs go. A farm's go through farm.h instead. */
 #pragma once
 
 #include "client/cli/arguments.h"
@@ -14,8 +14,11 @@ struct link {
     struct process server; /* a private one, if its pid is not 0 */
 };
 
-/* Whether link_open() would use a server that someone else started. */
+/* Whether the jobs go to servers that someone else started. */
 bool link_is_remote(const struct arguments *arguments);
+
+/* For such jobs: warn of a private server's flags, and refuse those that name other weights. */
+enum status link_check_unused_flags(const struct arguments *arguments, struct error *err);
 
 /* Use --connect's server, or else start a private one. Returns before any server has answered. */
 enum status link_open(const struct arguments *arguments, struct link *link, struct error *err);

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "client/cli/commands.h"
 #include "client/cli/terminal.h"
+#include "client/farm/farm.h"
 #include "client/lib/bulkhead.h"
 
 enum { EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_BY_SIGNAL = 128 };
@@ -61,6 +62,7 @@ int main(int argc, char **argv)
         print_usage(stderr);
         return EXIT_BAD_INPUT;
     }
+    farm_hide_secrets(argv);
     if (strcmp(argv[1], "serve") == 0)
         return command_serve(argc - 1, argv + 1);
     signal(SIGCHLD, SIG_DFL); /* if it came to us ignored, no child's end could be seen */

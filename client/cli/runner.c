@@ -81,17 +81,22 @@ static void settle_window(struct runner *runner)
     pool_release(&pool);
 }
 
+/* The first picture's time, which includes loading, says little of the rest. */
+void work_estimate(struct work *work, size_t ended, double *first_end_ms)
+{
+    if (!*first_end_ms)
+        *first_end_ms = clock_ms();
+    else
+        work->left_ms =
+            (clock_ms() - *first_end_ms) / (double)(ended - 1) * (double)(work->count - ended);
+}
+
 static enum status finish(struct runner *runner, struct slot *slot, const bulkhead_error *error,
                           struct error *err)
 {
     struct work *work = runner->work;
 
-    /* The first picture's time, which includes loading, says little of the rest. */
-    if (runner->ended++ == 0 || !runner->first_end_ms)
-        runner->first_end_ms = clock_ms();
-    else
-        work->left_ms = (clock_ms() - runner->first_end_ms) / (double)(runner->ended - 1) *
-                        (double)(work->count - runner->ended);
+    work_estimate(work, ++runner->ended, &runner->first_end_ms);
     slot->state = SLOT_FREE;
     return work->finish(work->user, slot->index, slot->job, error, err);
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "client/cli/commands.h"
+#include "client/cli/farm.h"
 #include "client/cli/link.h"
 #include "client/cli/terminal.h"
 #include "client/lib/json.h"
@@ -27,6 +28,17 @@ static void show_workers(const Bulkhead__Status *status)
     }
 }
 
+void status_show_cards(const Bulkhead__Status *status, const char *indent)
+{
+    for (size_t i = 0; i < status->n_cards; i++) {
+        const Bulkhead__CardStatus *card = status->cards[i];
+        show("%s%s: %s, holding %s of %s%s", indent, card->device, card->name,
+             phrase_of_bytes((double)card->held_bytes).text,
+             phrase_of_bytes((double)card->ceiling_bytes).text,
+             card->set_aside ? ", set aside" : "");
+    }
+}
+
 static void show_status(const Bulkhead__Status *status)
 {
     uint64_t done = status->totals ? status->totals->jobs_done : 0, failed = 0;
@@ -36,13 +48,7 @@ static void show_status(const Bulkhead__Status *status)
     show("%s%s", status->ready ? "ready" : "not ready: ", status->ready ? "" : status->not_ready);
     show("jobs: %u running, %u queued, %" PRIu64 " done, %" PRIu64 " failed, in %s",
          status->running, status->queued, done, failed, phrase_of_ms(status->uptime_ms).text);
-    for (size_t i = 0; i < status->n_cards; i++) {
-        const Bulkhead__CardStatus *card = status->cards[i];
-        show("%s: %s, holding %s of %s%s", card->device, card->name,
-             phrase_of_bytes((double)card->held_bytes).text,
-             phrase_of_bytes((double)card->ceiling_bytes).text,
-             card->set_aside ? ", set aside" : "");
-    }
+    status_show_cards(status, "");
     show("%s", "");
     show_workers(status);
 }
@@ -53,6 +59,9 @@ static enum status ask_status(const struct arguments *arguments, struct error *e
     struct pool pool = { 0 };
     struct link link;
 
+    TRY(farm_check_options(arguments, err));
+    if (argument(arguments, "--farm"))
+        return farm_show_status(arguments, err);
     TRY(link_open_running(arguments, &link, err));
     TRY(link_close(&link, link_status(&link, &pool, &status, err), err));
     enum status result = ST_OK;
@@ -66,7 +75,7 @@ static enum status ask_status(const struct arguments *arguments, struct error *e
 
 const struct command status_command = {
     .name = "status",
-    .summary = "Show a running server's workers and queue",
-    .options = { link_options },
+    .summary = "Show a running server's workers and queue, or a farm's hosts and backlog",
+    .options = { link_options, farm_options },
     .run = ask_status,
 };

@@ -42,6 +42,15 @@ const struct serve_flag serve_flags[] = {
     { "--http-idle", "SECONDS", FLAG_HTTP,
       "close a connection that stalls this long (default 60)" },
     { "--farm", "URL", FLAG_FARM, "also take jobs from a NATS server" },
+    { "--farm-secret", "FILE", FLAG_FARM, "holds USER:PASSWORD or a token for NATS" },
+    { "--farm-creds", "FILE", FLAG_FARM, "a NATS creds file" },
+    { "--farm-ca", "FILE", FLAG_FARM, "trust this authority's TLS certificates" },
+    { "--farm-cert", "FILE", FLAG_FARM, "a TLS certificate to present" },
+    { "--farm-key", "FILE", FLAG_FARM, "its key, if that is a separate file" },
+    { "--farm-replicas", "N", FLAG_FARM, "copies of each stream in a NATS cluster (default 1)" },
+    { "--farm-keep", "SECONDS", FLAG_FARM, "how long results are kept (default 86400)" },
+    { "--farm-hold", "SECONDS", FLAG_FARM, "silence after which a host's jobs move (default 30)" },
+    { "--farm-deliveries", "N", FLAG_FARM, "hosts that may try a job before it fails (default 5)" },
 };
 
 const size_t serve_flag_count = COUNT_OF(serve_flags);

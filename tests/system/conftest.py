@@ -48,3 +48,17 @@ def mock(build, tmp_path):
     from mocking import Mock  # needs pyzmq, which a host that runs only some tests may lack
 
     return Mock(build, tmp_path / "mock")
+
+
+@pytest.fixture
+def idle_nats(tmp_path):
+    """A NATS server that has its port, and has yet to be started."""
+    from farming import Nats
+
+    with Nats(tmp_path / "nats") as server:
+        yield server
+
+
+@pytest.fixture
+def nats(idle_nats):
+    return idle_nats.start()

@@ -97,6 +97,66 @@ class Failure(_message.Message):
     message: str
     def __init__(self, code: _Optional[_Union[FailureCode, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
+class FarmHost(_message.Message):
+    __slots__ = ["jobs", "name", "status", "version"]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    jobs: int
+    name: str
+    status: Status
+    version: int
+    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., jobs: _Optional[int] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
+
+class FarmJob(_message.Message):
+    __slots__ = ["job", "pieces", "version"]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    pieces: FarmPieces
+    version: int
+    def __init__(self, version: _Optional[int] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., pieces: _Optional[_Union[FarmPieces, _Mapping]] = ...) -> None: ...
+
+class FarmPiece(_message.Message):
+    __slots__ = ["data", "version"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    version: int
+    def __init__(self, version: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class FarmPieces(_message.Message):
+    __slots__ = ["count", "sha256"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    sha256: str
+    def __init__(self, count: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
+
+class FarmResult(_message.Message):
+    __slots__ = ["deliveries", "host", "outcome", "pieces", "png", "version"]
+    DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    PNG_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    deliveries: int
+    host: str
+    outcome: Outcome
+    pieces: FarmPieces
+    png: bytes
+    version: int
+    def __init__(self, version: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., host: _Optional[str] = ..., deliveries: _Optional[int] = ..., png: _Optional[bytes] = ..., pieces: _Optional[_Union[FarmPieces, _Mapping]] = ...) -> None: ...
+
+class FarmStamp(_message.Message):
+    __slots__ = ["version"]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    def __init__(self, version: _Optional[int] = ...) -> None: ...
+
 class GetStatus(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...

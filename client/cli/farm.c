@@ -1,0 +1,132 @@
+/* The farm's options, and `status --farm`. */
+#include "client/cli/farm.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "client/cli/terminal.h"
+#include "client/farm/survey.h"
+#include "client/lib/json.h"
+
+const struct option farm_options[] = {
+    { "--farm", "URL", "use the farm at nats://HOST:PORT or tls://HOST:PORT" },
+    { "--farm-secret", "FILE", "holds USER:PASSWORD or a token for NATS" },
+    { "--farm-creds", "FILE", "a NATS creds file" },
+    { "--farm-ca", "FILE", "trust this authority's TLS certificates" },
+    { "--farm-cert", "FILE", "a TLS certificate to present" },
+    { "--farm-key", "FILE", "its key, if that is a separate file" },
+    { 0 },
+};
+
+const struct option farm_job_options[] = {
+    { "--detach", NULL, "with --farm, queue the jobs and leave" },
+    { "--ticket", "NAME", "with --farm, collect the jobs that were queued under this name" },
+    { 0 },
+};
+
+enum status farm_check_options(const struct arguments *arguments, struct error *err)
+{
+    bool has_farm = argument(arguments, "--farm") != NULL;
+
+    if (has_farm && argument(arguments, "--connect"))
+        return fail(err, ST_INVALID, "--farm cannot go with --connect");
+    for (size_t i = 0; !has_farm && i < arguments->count; i++) {
+        const char *name = arguments->given[i].name;
+        if (text_starts_with(name, "--farm") || !strcmp(name, "--detach") ||
+            !strcmp(name, "--ticket"))
+            return fail(err, ST_INVALID, "%s needs --farm", name);
+    }
+    return ST_OK;
+}
+
+enum status farm_open(const struct arguments *arguments, struct farm *out, struct error *err)
+{
+    struct farm_access access = { 0 };
+
+    for (const struct option *option = farm_options; option->name; option++)
+        *farm_access_field(&access, option->name) = argument(arguments, option->name);
+    TRY(farm_configure(&access, out, err));
+    return farm_connect(out, err);
+}
+
+static json_t *survey_report(const struct survey *survey)
+{
+    json_t *hosts = json_array(), *queues = json_array();
+    int failed = 0;
+
+    for (size_t i = 0; i < survey->host_count; i++) {
+        const Bulkhead__FarmHost *host = survey->hosts[i];
+        failed |= json_array_append_new(hosts, json_pack("{s:s, s:I, s:o}", "name", host->name,
+                                                         "jobs", (json_int_t)host->jobs, "status",
+                                                         json_from_status(host->status)));
+    }
+    for (size_t i = 0; i < survey->queue_count; i++) {
+        const struct queue_state *queue = &survey->queues[i];
+        failed |= json_array_append_new(
+            queues, json_pack("{s:s, s:I, s:I, s:I}", "model", queue->model, "waiting",
+                              (json_int_t)queue->waiting, "running", (json_int_t)queue->running,
+                              "hosts", (json_int_t)queue->hosts));
+    }
+    json_t *report =
+        json_pack("{s:o, s:o, s:I, s:I, s:I}", "hosts", hosts, "queues", queues, "replicas",
+                  (json_int_t)survey->replicas, "keep_seconds", (json_int_t)survey->keep_s,
+                  "result_bytes", (json_int_t)survey->result_bytes);
+    if (failed)
+        json_decref(report);
+    return failed ? NULL : report;
+}
+
+static void show_host(const Bulkhead__FarmHost *host)
+{
+    const Bulkhead__Status *status = host->status;
+
+    show("%s: %s%s, %u of %u slots in use, %" PRIu64 " done", host->name,
+         status->ready ? "ready" : "not ready: ", status->ready ? "" : status->not_ready,
+         host->jobs, status->slots, status->totals ? status->totals->jobs_done : 0);
+    for (size_t i = 0; i < status->n_models; i++)
+        show("  model %s", status->models[i]->name);
+    status_show_cards(status, "  ");
+}
+
+static void show_survey(const struct survey *survey)
+{
+    int width = (int)strlen("MODEL");
+
+    if (!survey->host_count)
+        show("no hosts; start one with `bulkhead serve --farm`");
+    for (size_t i = 0; i < survey->host_count; i++)
+        show_host(survey->hosts[i]);
+    if (!survey->queue_count)
+        return;
+    for (size_t i = 0; i < survey->queue_count; i++)
+        width = MAX(width, (int)strlen(survey->queues[i].model));
+    show("%s", "");
+    show("%-*s  HOSTS  WAITING  RUNNING", width, "MODEL");
+    for (size_t i = 0; i < survey->queue_count; i++) {
+        const struct queue_state *queue = &survey->queues[i];
+        show("%-*s  %5zu  %7" PRIu64 "  %7" PRIu64, width, queue->model, queue->hosts,
+             queue->waiting, queue->running);
+    }
+    show("%s", "");
+    show("results: %s, kept for %s, replicas %" PRIu64,
+         phrase_of_bytes((double)survey->result_bytes).text,
+         phrase_of_ms((double)survey->keep_s * 1000).text, survey->replicas);
+}
+
+enum status farm_show_status(const struct arguments *arguments, struct error *err)
+{
+    struct survey survey = { 0 };
+    struct farm farm;
+    enum status status = farm_open(arguments, &farm, err);
+
+    if (status == ST_OK)
+        status = survey_take(&farm, &survey, err);
+    if (status == ST_OK && argument(arguments, "--json"))
+        status = show_json(survey_report(&survey), err);
+    else if (status == ST_OK)
+        show_survey(&survey);
+    pool_release(&survey.pool);
+    farm_close(&farm);
+    return status;
+}

@@ -1,0 +1,237 @@
+/* From the flags to a connection: URLs, credentials and TLS. */
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "base/text.h"
+#include "client/farm/farm.h"
+#include "client/image/file.h"
+
+enum {
+    MOST_SERVERS = 32,
+    SECRET_BYTES = 64 << 10,
+    ANSWER_MS = 5000,
+    RECONNECT_MS = 250,
+    PING_MS = 10000,
+};
+
+const char **farm_access_field(struct farm_access *access, const char *flag)
+{
+    return !strcmp(flag, "--farm")          ? &access->urls
+           : !strcmp(flag, "--farm-secret") ? &access->secret_file
+           : !strcmp(flag, "--farm-creds")  ? &access->creds_file
+           : !strcmp(flag, "--farm-ca")     ? &access->ca_file
+           : !strcmp(flag, "--farm-cert")   ? &access->certificate_file
+           : !strcmp(flag, "--farm-key")    ? &access->key_file
+                                            : NULL;
+}
+
+/* With its "://"; 0 if the text starts with neither scheme. */
+static int scheme_length(const char *url)
+{
+    return !strncasecmp(url, "nats://", 7) ? 7 : !strncasecmp(url, "tls://", 6) ? 6 : 0;
+}
+
+void farm_hide_secrets(char **argv)
+{
+    for (char **word = argv + (*argv != NULL); *word; word++) {
+        size_t skip = text_starts_with(*word, "--farm=") ? strlen("--farm=") : 0;
+        char *url = *word + skip, *at = strrchr(url, '@'), *copy;
+
+        if (!at || (!skip && strcmp(word[-1], "--farm") != 0) || !(copy = strdup(*word)))
+            continue;
+        *word = copy;
+        url += scheme_length(url);
+        memset(url, '*', at - url);
+    }
+}
+
+/* Ends the first URL and returns the next, or NULL. A comma may also be part of a password. */
+static char *cut_url(char *urls)
+{
+    for (char *comma = urls; (comma = strchr(comma, ',')); comma++) {
+        char *next = comma + 1 + strspn(comma + 1, " ");
+        if (scheme_length(next)) {
+            *comma = '\0';
+            return next;
+        }
+    }
+    return NULL;
+}
+
+/* "HOST", "HOST:PORT" or "[IPV6]:PORT", perhaps with a final slash. */
+static bool is_address(const char *text)
+{
+    const char *end = text;
+
+    if (*end == '[' && (end = strchr(end, ']')))
+        end++;
+    else
+        for (end = text; isalnum((unsigned char)*end) || (*end && strchr(".-_", *end));)
+            end++;
+    if (end == text)
+        return false;
+    if (*end == ':') {
+        size_t digits = strspn(end + 1, "0123456789");
+        if (digits == 0 || strtoul(end + 1, NULL, 10) > UINT16_MAX)
+            return false;
+        end += 1 + digits;
+    }
+    return !*end || strcmp(end, "/") == 0;
+}
+
+/* A URL that is refused is not quoted, since there is no telling which part is its secret. */
+static enum status set_servers(struct farm *farm, char *urls, bool *secure, struct error *err)
+{
+    const char *servers[MOST_SERVERS];
+    int count = 0;
+
+    for (char *url = urls, *next; url; url = next) {
+        next = cut_url(url);
+        int scheme = scheme_length(url);
+        const char *at = strrchr(url, '@'), *address = at ? at + 1 : url + scheme;
+        size_t used = strlen(farm->address);
+
+        if (!is_address(address) || (!scheme && strstr(url, "://")))
+            return fail(err, ST_INVALID,
+                        "--farm takes nats://HOST:PORT or tls://HOST:PORT, or several of them "
+                        "with commas between");
+        if (count == MOST_SERVERS)
+            return fail(err, ST_INVALID, "--farm takes up to %d servers", MOST_SERVERS);
+        if (text_ends_with(url, "/"))
+            url[strlen(url) - 1] = '\0';
+        snprintf(farm->address + used, sizeof farm->address - used, "%s%.*s%s", count ? "," : "",
+                 scheme, url, address);
+        *secure |= strncasecmp(url, "tls://", 6) == 0;
+        servers[count++] = url;
+    }
+    return farm_result(farm, natsOptions_SetServers(farm->options, servers, count), 0, err);
+}
+
+static enum status set_secret(struct farm *farm, const char *path, char *text, struct error *err)
+{
+    size_t end = strlen(text);
+
+    while (end && isspace((unsigned char)text[end - 1]))
+        text[--end] = '\0';
+    if (text_starts_with(text, "\xef\xbb\xbf"))
+        text += 3;
+    text += strspn(text, " \t\r\n");
+    /* libnats puts them between JSON's quotes as they are. */
+    if (!*text || strpbrk(text, "\r\n\"\\"))
+        return fail(err, ST_INVALID,
+                    "%s must hold one line, USER:PASSWORD or a token, with no quote or backslash",
+                    path);
+    char *colon = strchr(text, ':');
+    if (colon)
+        *colon = '\0';
+    return farm_result(farm,
+                       colon ? natsOptions_SetUserInfo(farm->options, text, colon + 1)
+                             : natsOptions_SetToken(farm->options, text),
+                       0, err);
+}
+
+/* libnats reads the file again at each connection; this only finds a wrong one early. */
+static enum status set_creds(struct farm *farm, const char *path, char *text, struct error *err)
+{
+    if (!strstr(text, "USER JWT") || !strstr(text, "NKEY SEED"))
+        return fail(err, ST_INVALID, "%s is no NATS creds file, with a user's JWT and seed", path);
+    return farm_result(farm, natsOptions_SetUserCredentialsFromFiles(farm->options, path, NULL), 0,
+                       err);
+}
+
+typedef enum status secret_setter(struct farm *farm, const char *path, char *text,
+                                  struct error *err);
+
+static enum status use_file(struct farm *farm, const char *path, secret_setter *set,
+                            struct error *err)
+{
+    struct bytes file;
+
+    if (!path)
+        return ST_OK;
+    if (file_read(path, SECRET_BYTES, &file, err) != ST_OK)
+        return err->status = ST_INVALID;
+    enum status status = set(farm, path, (char *)file.data, err);
+    explicit_bzero(file.data, file.length);
+    free(file.data);
+    return status;
+}
+
+static enum status set_tls(struct farm *farm, const struct farm_access *access, bool secure,
+                           struct error *err)
+{
+    const char *certificate = access->certificate_file, *key = access->key_file;
+
+    if (key && !certificate)
+        return fail(err, ST_INVALID, "--farm-key needs --farm-cert");
+    if (secure || access->ca_file || certificate)
+        TRY(farm_result(farm, natsOptions_SetSecure(farm->options, true), 0, err));
+    if (access->ca_file && natsOptions_LoadCATrustedCertificates(farm->options, access->ca_file))
+        return fail(err, ST_INVALID, "cannot read a PEM certificate from %s", access->ca_file);
+    key = key ? key : certificate;
+    if (certificate && natsOptions_LoadCertificatesChain(farm->options, certificate, key))
+        return fail(err, ST_INVALID, "cannot read a PEM certificate from %s and its key from %s",
+                    certificate, key);
+    return ST_OK;
+}
+
+/* In place of the handler that prints. Each such error also fails a call. */
+static void ignore_error(natsConnection *connection, natsSubscription *subscription,
+                         natsStatus error, void *user)
+{
+    (void)connection, (void)subscription, (void)error, (void)user;
+}
+
+enum status farm_configure(const struct farm_access *access, struct farm *out, struct error *err)
+{
+    bool secure = false;
+
+    *out = (struct farm){ 0 };
+    if (natsOptions_Create(&out->options) != NATS_OK)
+        return fail_no_memory(err);
+    natsOptions_SetMaxReconnect(out->options, -1); /* for ever, not 60 times */
+    natsOptions_SetReconnectWait(out->options, RECONNECT_MS);
+    natsOptions_SetPingInterval(out->options, PING_MS);
+    natsOptions_SetWriteDeadline(out->options, ANSWER_MS);
+    natsOptions_SetFailRequestsOnDisconnect(out->options, true);
+    natsOptions_SetSendAsap(out->options, true);
+    natsOptions_SetErrorHandler(out->options, ignore_error, NULL);
+
+    char *urls = strdup(access->urls);
+    enum status status = urls ? set_servers(out, urls, &secure, err) : fail_no_memory(err);
+    free(urls);
+    TRY(status);
+    TRY(use_file(out, access->secret_file, set_secret, err));
+    TRY(use_file(out, access->creds_file, set_creds, err));
+    return set_tls(out, access, secure, err);
+}
+
+enum status farm_connect(struct farm *farm, struct error *err)
+{
+    jsOptions options = { .Wait = ANSWER_MS };
+    natsStatus result = NATS_OK;
+
+    if (!farm->connection)
+        result = natsConnection_Connect(&farm->connection, farm->options);
+    if (result == NATS_OK && !farm->jetstream)
+        result = natsConnection_JetStream(&farm->jetstream, farm->connection, &options);
+    return farm_result(farm, result, 0, err);
+}
+
+bool farm_is_expelled(const struct farm *farm)
+{
+    return farm->connection && natsConnection_IsClosed(farm->connection);
+}
+
+void farm_close(struct farm *farm)
+{
+    jsCtx_Destroy(farm->jetstream);
+    natsConnection_Destroy(farm->connection);
+    if (farm->options) {
+        natsOptions_Destroy(farm->options);
+        nats_CloseAndWait(1000); /* its threads must not meet OpenSSL's clean-up at exit */
+    }
+    *farm = (struct farm){ 0 };
+}

@@ -1,0 +1,73 @@
+/* The agent between one server and a farm.
+ *
+ * The main thread keeps in touch with both (agent.c). One thread pulls jobs into free slots and
+ * another holds them (slots.c), and each job has a thread of its own (delivery.c). So nothing that
+ * blocks can make a job look abandoned. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "client/farm/streams.h"
+#include "client/lib/session.h"
+
+enum {
+    MOST_SLOTS = 256,
+    LONGEST_PULL_MS = 500,
+    /* A job that is handed back must not go straight to this host's own open pull. */
+    HAND_BACK_MS = LONGEST_PULL_MS + 250,
+};
+
+struct queue {
+    const char *model;
+    atomic_bool workable;           /* the server has a worker for each of its stages */
+    natsSubscription *subscription; /* this and the next are the pulling thread's */
+    double rest_until_ms;
+};
+
+struct slot {
+    struct agent *agent;
+    natsMsg *message; /* NULL while the slot is free */
+    const char *model;
+    uint64_t sequence; /* the job's number in its stream */
+    uint64_t delivery; /* 1 the first time */
+    int64_t queued_ns; /* on the NATS server's clock */
+    pthread_t thread;
+    bool joinable;
+};
+
+struct agent {
+    struct farm farm;
+    struct session *session;
+    struct farm_policy policy;
+    uint64_t most_deliveries;
+    char name[96];
+
+    /* Fixed before the other threads start. */
+    struct pool pool;
+    struct queue *queues;
+    size_t queue_count;
+
+    atomic_bool draining, ended;
+    atomic_bool joined;      /* the streams and queues were in order when last seen */
+    _Atomic int64_t hold_ms; /* the shortest of the queues' */
+
+    pthread_mutex_t lock; /* over the rest */
+    pthread_cond_t changed;
+    size_t capacity, held; /* slots that local jobs leave to the farm, and those in use */
+    double rest_until_ms;  /* after handing a job back, so that another host gets it */
+    struct slot slots[MOST_SLOTS];
+
+    pthread_t puller, holder;
+};
+
+/* Returns once it has drained, or when it has to start afresh. */
+enum status agent_run(struct agent *agent, struct error *err);
+
+enum status slots_start(struct agent *agent, struct error *err);
+
+/* Take no more jobs, and wait for those that are held. */
+void slots_finish(struct agent *agent);
+
+/* Take a job to its stored result, or hand it back. Returns false if it was handed back. */
+bool delivery_run(const struct slot *slot);

@@ -1,0 +1,16 @@
+# The farm: what the agent and the commands share, and the agent.
+FARM := $(BUILD)/ar/farm.a
+FARM_LIBS := -lnats -lcrypto
+$(FARM): $(call objects,client/farm)
+
+CLI_LIBS += $(FARM_LIBS)
+UNIT_ARCHIVES += $(FARM)
+UNIT_LIBS += $(FARM_LIBS)
+
+$(BUILD)/libexec/bulkhead-farm: $(BUILD)/obj/client/farm/agent/main.o \
+                                $(call objects,client/farm/agent) $(FARM) $(CLIENT) $(COMMON)
+	$(link) $(FARM_LIBS) $(CLIENT_LIBS) $(COMMON_LIBS)
+
+PROGRAMS += $(BUILD)/libexec/bulkhead-farm
+BUILD_PACKAGES += libnats-dev
+TEST_PACKAGES += nats-server openssl

@@ -1,0 +1,170 @@
+#include "client/farm/farm.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/wire.h"
+
+enum status farm_check_link(const struct farm *farm, struct error *err)
+{
+    if (natsConnection_Status(farm->connection) == NATS_CONN_STATUS_CONNECTED)
+        return ST_OK;
+    return farm_result(farm, NATS_CONNECTION_DISCONNECTED, 0, err);
+}
+
+/* libnats puts its source file and line first. */
+static const char *last_reason(natsStatus result)
+{
+    const char *text = nats_GetLastError(NULL);
+    const char *after_place = text ? strstr(text, "): ") : NULL;
+
+    return after_place ? after_place + strlen("): ") : natsStatus_GetText(result);
+}
+
+/* A server tells of a subject that the user may not use apart from the request, which it drops. */
+static enum status fail_unanswered(const struct farm *farm, struct error *err)
+{
+    const char *text;
+
+    if (farm->connection &&
+        natsConnection_GetLastError(farm->connection, &text) == NATS_NOT_PERMITTED)
+        return fail(err, ST_IO, "the NATS server at %s refused: %.200s", farm->address, text);
+    return fail(err, ST_GONE, "the NATS server at %s does not answer", farm->address);
+}
+
+enum status farm_result(const struct farm *farm, natsStatus result, jsErrCode code,
+                        struct error *err)
+{
+    const char *address = farm->address;
+
+    switch (code == JSClusterNotAvailErr ? NATS_TIMEOUT : result) {
+    case NATS_OK:
+        return ST_OK;
+    case NATS_NO_MEMORY:
+        return fail_no_memory(err);
+    case NATS_NO_SERVER:
+    case NATS_IO_ERROR:
+    case NATS_SYS_ERROR:
+    case NATS_STALE_CONNECTION:
+    case NATS_CONNECTION_CLOSED:
+    case NATS_CONNECTION_DISCONNECTED:
+        return fail(err, ST_GONE, "cannot reach the NATS server at %s", address);
+    case NATS_TIMEOUT:
+        return fail_unanswered(farm, err);
+    case NATS_NO_RESPONDERS:
+        return fail(err, ST_GONE,
+                    "JetStream does not answer at %s; start nats-server with --jetstream", address);
+    case NATS_CONNECTION_AUTH_FAILED:
+        return fail(err, ST_IO,
+                    "the NATS server at %s wants other credentials; give --farm-secret or "
+                    "--farm-creds",
+                    address);
+    case NATS_SECURE_CONNECTION_WANTED:
+        return fail(err, ST_IO, "the NATS server at %s does not use TLS", address);
+    case NATS_SSL_ERROR:
+        return fail(err, ST_IO, "TLS with the NATS server at %s failed: %s", address,
+                    last_reason(result));
+    default:
+        return fail(err, ST_IO, "the NATS server at %s refused: %s", address, last_reason(result));
+    }
+}
+
+enum status farm_check_version(uint64_t version, const char *what, struct error *err)
+{
+    if (version == 0)
+        return fail(err, ST_INVALID, "%s has no format version; it must be %d", what, FARM_VERSION);
+    if (version > FARM_VERSION)
+        return fail(err, ST_INVALID,
+                    "%s has format version %" PRIu64 ", but this Bulkhead reads up to version %d",
+                    what, version, FARM_VERSION);
+    return ST_OK;
+}
+
+static enum status unpack(const ProtobufCMessageDescriptor *type, const natsMsg *stored,
+                          const char *what, struct pool *pool, void **out, struct error *err)
+{
+    if (wire_unpack(type, natsMsg_GetData(stored), natsMsg_GetDataLength(stored), pool, out, err))
+        return fail(err, err->status, "%s cannot be read: %s", what, err->text);
+    return ST_OK;
+}
+
+/* *version is 0 if there is none to be read. */
+static enum status check_stamp(const natsMsg *stored, const char *what, uint32_t *version,
+                               struct error *err)
+{
+    struct pool pool = { 0 };
+    void *stamp;
+    enum status status =
+        unpack(&bulkhead__farm_stamp__descriptor, stored, what, &pool, &stamp, err);
+
+    *version = status == ST_OK ? ((Bulkhead__FarmStamp *)stamp)->version : 0;
+    pool_release(&pool);
+    return status == ST_OK ? farm_check_version(*version, what, err) : status;
+}
+
+bool farm_is_newer(const natsMsg *stored, const char *what, struct error *err)
+{
+    uint32_t version;
+
+    check_stamp(stored, what, &version, err);
+    return version > FARM_VERSION;
+}
+
+enum status farm_unpack(const ProtobufCMessageDescriptor *type, const natsMsg *stored,
+                        const char *what, struct pool *pool, void **out, struct error *err)
+{
+    uint32_t version;
+
+    TRY(check_stamp(stored, what, &version, err));
+    return unpack(type, stored, what, pool, out, err);
+}
+
+enum status farm_put(struct farm *farm, const char *subject, const ProtobufCMessage *message,
+                     bool only_first, struct error *err)
+{
+    jsPubOptions options = { .ExpectNoMessage = only_first };
+    jsErrCode code = 0;
+
+    TRY(farm_check_link(farm, err));
+    uint8_t *bytes = malloc(protobuf_c_message_get_packed_size(message));
+    if (!bytes)
+        return fail_no_memory(err);
+    int length = (int)protobuf_c_message_pack(message, bytes);
+    natsStatus result = js_Publish(NULL, farm->jetstream, subject, bytes, length, &options, &code);
+    free(bytes);
+    return code == JSStreamWrongLastSequenceErr ? ST_OK : farm_result(farm, result, code, err);
+}
+
+enum status farm_get(struct farm *farm, const char *stream, const char *subject, natsMsg **out,
+                     struct error *err)
+{
+    jsErrCode code = 0;
+
+    *out = NULL;
+    TRY(farm_check_link(farm, err));
+    natsStatus result = js_GetLastMsg(out, farm->jetstream, stream, subject, NULL, &code);
+    return result == NATS_NOT_FOUND ? ST_OK : farm_result(farm, result, code, err);
+}
+
+enum status farm_has(struct farm *farm, const char *stream, const char *subject, bool *has,
+                     struct error *err)
+{
+    natsMsg *stored;
+
+    TRY(farm_get(farm, stream, subject, &stored, err));
+    *has = stored != NULL;
+    natsMsg_Destroy(stored);
+    return ST_OK;
+}
+
+enum status farm_remove(struct farm *farm, const char *stream, const char *subject,
+                        struct error *err)
+{
+    jsOptions options = { .Stream.Purge.Subject = subject };
+    jsErrCode code = 0;
+
+    TRY(farm_check_link(farm, err));
+    natsStatus result = js_PurgeStream(farm->jetstream, stream, &options, &code);
+    return farm_result(farm, result, code, err);
+}

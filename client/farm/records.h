@@ -1,0 +1,43 @@
+/* Jobs and results in their streams, whole or in pieces. */
+#pragma once
+
+#include "client/farm/farm.h"
+#include "client/image/image.h"
+#include "proto/job.pb-c.h"
+
+enum {
+    JOB_ID_BYTES = 128,       /* letters, digits, '-' and '_' */
+    ANSWERED_ID_BYTES = 1024, /* any other id up to this long can still be told that it is wrong */
+};
+
+struct digest {
+    char text[65]; /* SHA-256 in hex */
+};
+struct digest digest_bytes(const void *bytes, size_t length);
+
+/* The seed of a job that has none, the same wherever it is worked out. */
+uint32_t seed_of_name(const char *name);
+
+enum status job_id_check(const char *id, struct error *err);
+
+/* Queue a job, unless this queue still has one with the id. */
+enum status job_put(struct farm *farm, const char *model, const char *id, const Bulkhead__Job *job,
+                    struct error *err);
+
+/* True while it waits and while a host has it. A job leaves only once its result is stored. */
+enum status job_is_queued(struct farm *farm, const char *model, const char *id, bool *queued,
+                          struct error *err);
+
+/* The job of a delivery, in the pool. */
+enum status job_get(struct farm *farm, const char *id, const Bulkhead__FarmJob *stored,
+                    struct pool *pool, Bulkhead__Job **out, struct error *err);
+enum status job_remove_input(struct farm *farm, const char *id, struct error *err);
+
+/* Store the result with this PNG, or with none, unless the job already has a result. */
+enum status result_put(struct farm *farm, const char *id, Bulkhead__FarmResult result,
+                       struct bytes png, struct error *err);
+enum status result_exists(struct farm *farm, const char *id, bool *exists, struct error *err);
+
+/* *outcome, in the pool, is NULL if there is no result. *picture is empty after a failed job. */
+enum status result_get(struct farm *farm, const char *id, struct pool *pool,
+                       Bulkhead__Outcome **outcome, struct image *picture, struct error *err);

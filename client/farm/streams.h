@@ -1,0 +1,42 @@
+/* The farm's four streams, and a queue for each model. */
+#pragma once
+
+#include "client/farm/farm.h"
+
+#define STREAM_JOBS "BULKHEAD_JOBS"
+#define STREAM_INPUTS "BULKHEAD_INPUTS"
+#define STREAM_RESULTS "BULKHEAD_RESULTS"
+#define STREAM_HOSTS "BULKHEAD_HOSTS"
+
+enum { HOST_ANNOUNCE_MS = 2000, HOST_EXPIRY_S = 10 };
+#define NS_PER_S INT64_C(1000000000)
+
+/* What an operator has set. 0 leaves the farm's value as it is, or in a new farm at its default. */
+struct farm_policy {
+    uint64_t replicas, keep_s, hold_s;
+};
+
+/* Create the streams that are missing, and bring the others to the policy. */
+enum status streams_prepare(struct farm *farm, const struct farm_policy *policy, struct error *err);
+
+/* *info, for jsStreamInfo_Destroy(), is NULL if there is no such stream. It lists the subjects that
+ * match `subjects`, unless that is NULL. ST_INVALID for a stream of a newer version. */
+enum status stream_describe(struct farm *farm, const char *name, const char *subjects,
+                            jsStreamInfo **info, struct error *err);
+
+/* A model's name as one token of a subject, which also names its consumer. */
+struct queue_name {
+    char text[201];
+};
+enum status queue_name_of(const char *model, struct queue_name *out, struct error *err);
+
+/* The way back. NULL without memory. */
+const char *queue_model(const char *name, struct pool *pool);
+
+/* As streams_prepare(), for a model's queue. *hold_ms is how long it waits for a silent host. */
+enum status queue_prepare(struct farm *farm, const char *model, const struct farm_policy *policy,
+                          int64_t *hold_ms, struct error *err);
+
+/* To pull from a queue that exists. Destroying the subscription leaves the queue. */
+enum status queue_subscribe(struct farm *farm, const char *model, natsSubscription **out,
+                            struct error *err);

@@ -1,0 +1,216 @@
+#include "client/farm/survey.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/farm/streams.h"
+
+struct host_subject {
+    char text[40];
+};
+
+static struct host_subject subject_of(uint64_t epoch)
+{
+    struct host_subject subject;
+
+    snprintf(subject.text, sizeof subject.text, "bulkhead.hosts.%016" PRIx64, epoch);
+    return subject;
+}
+
+enum status host_announce(struct farm *farm, uint64_t epoch, Bulkhead__FarmHost host,
+                          struct error *err)
+{
+    Bulkhead__Status status = *host.status;
+
+    status.n_recent = 0;
+    host.version = FARM_VERSION;
+    host.status = &status;
+    return farm_put(farm, subject_of(epoch).text, &host.base, false, err);
+}
+
+enum status host_withdraw(struct farm *farm, uint64_t epoch, struct error *err)
+{
+    return farm_remove(farm, STREAM_HOSTS, subject_of(epoch).text, err);
+}
+
+/* One host of a newer release must not hide the others. NULL without memory. */
+static const Bulkhead__FarmHost *unreadable_host(const char *subject, const char *why,
+                                                 struct pool *pool)
+{
+    Bulkhead__FarmHost *host = pool_alloc(pool, 1, sizeof *host);
+    Bulkhead__Status *status = pool_alloc(pool, 1, sizeof *status);
+
+    if (!host || !status)
+        return NULL;
+    bulkhead__farm_host__init(host);
+    bulkhead__status__init(status);
+    host->status = status;
+    host->name = pool_printf(pool, "%s", subject);
+    status->not_ready = pool_printf(pool, "%s", why);
+    return host->name && status->not_ready ? host : NULL;
+}
+
+static enum status add_host(struct farm *farm, const char *subject, struct survey *survey,
+                            struct error *err)
+{
+    void *message = NULL;
+    natsMsg *stored;
+
+    TRY(farm_get(farm, STREAM_HOSTS, subject, &stored, err));
+    if (!stored)
+        return ST_OK;
+    enum status status = farm_unpack(&bulkhead__farm_host__descriptor, stored, "its announcement",
+                                     &survey->pool, &message, err);
+    const Bulkhead__FarmHost *host = message;
+    natsMsg_Destroy(stored);
+    if (status != ST_OK || !host->status)
+        host = unreadable_host(subject, status ? err->text : "it gives no status", &survey->pool);
+    survey->hosts[survey->host_count++] = host;
+    return host ? ST_OK : fail_no_memory(err);
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strverscmp((*(const Bulkhead__FarmHost *const *)a)->name,
+                      (*(const Bulkhead__FarmHost *const *)b)->name);
+}
+
+static enum status list_hosts(struct farm *farm, struct survey *survey, struct error *err)
+{
+    enum status status = ST_OK;
+    jsStreamInfo *info;
+
+    TRY(stream_describe(farm, STREAM_HOSTS, "bulkhead.hosts.*", &info, err));
+    const jsStreamStateSubjects *subjects = info ? info->State.Subjects : NULL;
+    int count = subjects ? subjects->Count : 0;
+    if (!(survey->hosts = pool_alloc(&survey->pool, count + 1, sizeof(Bulkhead__FarmHost *))))
+        status = fail_no_memory(err);
+    for (int i = 0; status == ST_OK && i < count; i++)
+        status = add_host(farm, subjects->List[i].Subject, survey, err);
+    jsStreamInfo_Destroy(info);
+    if (status == ST_OK && survey->hosts)
+        qsort(survey->hosts, survey->host_count, sizeof(Bulkhead__FarmHost *), by_name);
+    return status;
+}
+
+/* The host's model with this name or alias, or NULL. */
+static const char *model_of(const Bulkhead__FarmHost *host, const char *name)
+{
+    for (size_t i = 0; i < host->status->n_models; i++) {
+        const Bulkhead__ModelStatus *model = host->status->models[i];
+        bool found = strcmp(model->name, name) == 0;
+        for (size_t k = 0; k < model->n_aliases; k++)
+            found |= strcmp(model->aliases[k], name) == 0;
+        if (found)
+            return model->name;
+    }
+    return NULL;
+}
+
+static enum status add_queue(struct farm *farm, const char *name, struct survey *survey,
+                             struct error *err)
+{
+    jsConsumerInfo *consumer = NULL;
+    jsErrCode code = 0;
+    natsStatus result =
+        js_GetConsumerInfo(&consumer, farm->jetstream, STREAM_JOBS, name, NULL, &code);
+
+    if (!consumer)
+        return result == NATS_NOT_FOUND ? ST_OK : farm_result(farm, result, code, err);
+    struct queue_state *queue = &survey->queues[survey->queue_count++];
+    queue->waiting = consumer->NumPending;
+    queue->running = (uint64_t)consumer->NumAckPending;
+    jsConsumerInfo_Destroy(consumer);
+    if (!(queue->model = queue_model(name, &survey->pool)))
+        return fail_no_memory(err);
+    for (size_t i = 0; i < survey->host_count; i++) {
+        const char *served = model_of(survey->hosts[i], queue->model);
+        queue->hosts += served && strcmp(served, queue->model) == 0;
+    }
+    return ST_OK;
+}
+
+static int by_model(const void *a, const void *b)
+{
+    return strcmp(((const struct queue_state *)a)->model, ((const struct queue_state *)b)->model);
+}
+
+/* By name, since a cluster's list of whole consumers leaves out those that have no leader. */
+static enum status list_queues(struct farm *farm, struct survey *survey, struct error *err)
+{
+    jsConsumerNamesList *list = NULL;
+    enum status status = ST_OK;
+    jsErrCode code = 0;
+    natsStatus result = js_ConsumerNames(&list, farm->jetstream, STREAM_JOBS, NULL, &code);
+
+    if (result == NATS_NOT_FOUND || code == JSStreamNotFoundErr)
+        return ST_OK;
+    TRY(farm_result(farm, result, code, err));
+    if (!(survey->queues = pool_alloc(&survey->pool, list->Count, sizeof *survey->queues)))
+        status = fail_no_memory(err);
+    for (int i = 0; survey->queues && status == ST_OK && i < list->Count; i++)
+        status = add_queue(farm, list->List[i], survey, err);
+    jsConsumerNamesList_Destroy(list);
+    if (status == ST_OK && survey->queues)
+        qsort(survey->queues, survey->queue_count, sizeof *survey->queues, by_model);
+    return status;
+}
+
+static enum status fill(struct farm *farm, struct survey *survey, struct error *err)
+{
+    jsStreamInfo *results;
+
+    TRY(stream_describe(farm, STREAM_RESULTS, NULL, &results, err));
+    if (results) {
+        survey->replicas = (uint64_t)results->Config->Replicas;
+        survey->keep_s = (uint64_t)(results->Config->MaxAge / NS_PER_S);
+        survey->result_bytes = results->State.Bytes;
+    }
+    jsStreamInfo_Destroy(results);
+    TRY(list_hosts(farm, survey, err));
+    return list_queues(farm, survey, err);
+}
+
+enum status survey_take(struct farm *farm, struct survey *survey, struct error *err)
+{
+    struct survey fresh = { 0 };
+    enum status status = fill(farm, &fresh, err);
+
+    pool_release(status == ST_OK ? &survey->pool : &fresh.pool);
+    if (status == ST_OK)
+        *survey = fresh;
+    return status;
+}
+
+static const struct queue_state *queue_of(const struct survey *survey, const char *model)
+{
+    for (size_t i = 0; model && i < survey->queue_count; i++) {
+        if (strcmp(survey->queues[i].model, model) == 0)
+            return &survey->queues[i];
+    }
+    return NULL;
+}
+
+static const struct queue_state *only_queue(const struct survey *survey)
+{
+    const struct queue_state *served = NULL;
+
+    for (size_t i = 0; i < survey->queue_count; i++) {
+        if (survey->queues[i].hosts && served)
+            return NULL;
+        if (survey->queues[i].hosts)
+            served = &survey->queues[i];
+    }
+    return survey->queue_count == 1 ? survey->queues : served;
+}
+
+const struct queue_state *survey_find(const struct survey *survey, const char *model)
+{
+    if (!*model)
+        return only_queue(survey);
+    const struct queue_state *queue = queue_of(survey, model);
+    for (size_t i = 0; !queue && i < survey->host_count; i++)
+        queue = queue_of(survey, model_of(survey->hosts[i], model));
+    return queue;
+}

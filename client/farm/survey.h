@@ -1,0 +1,32 @@
+/* Who is in a farm, and what waits for them. */
+#pragma once
+
+#include "client/farm/farm.h"
+#include "proto/job.pb-c.h"
+
+/* A host is listed for HOST_EXPIRY_S after each announcement. `epoch` tells hosts apart. */
+enum status host_announce(struct farm *farm, uint64_t epoch, Bulkhead__FarmHost host,
+                          struct error *err);
+enum status host_withdraw(struct farm *farm, uint64_t epoch, struct error *err);
+
+struct queue_state {
+    const char *model;
+    uint64_t waiting, running;
+    size_t hosts;
+};
+
+/* All of it lives in the pool. A zeroed one is empty. */
+struct survey {
+    struct pool pool;
+    const Bulkhead__FarmHost **hosts; /* by name; each has a status */
+    struct queue_state *queues;       /* by model */
+    size_t host_count, queue_count;
+    uint64_t replicas, keep_s, result_bytes; /* 0 where nobody has used the farm yet */
+};
+
+/* Changes nothing in the farm. A failure leaves *survey as it was. */
+enum status survey_take(struct farm *farm, struct survey *survey, struct error *err);
+
+/* The queue for a model's name or alias, or NULL. "" stands for the farm's model, if it has but one
+ * that is served, or else but one at all. */
+const struct queue_state *survey_find(const struct survey *survey, const char *model);
