@@ -18,7 +18,7 @@ TEST_PACKAGES += libcmocka-dev clang-format clang-tidy python3-venv
 
 venv: $(VENV)/installed
 $(VENV)/installed: tests/requirements.txt
-	python3 -m venv $(VENV)
+	[ -x $(PYTHON) ] || python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r $<
 	@touch $@
 
