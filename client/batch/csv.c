@@ -9,6 +9,7 @@ enum {
     MOST_TITLE_LINES = 100,
     MOST_RECORD_LINES = 200,
     NO_DELIMITER = 0x1f, /* a list of one column quotes no comma that is not its delimiter */
+    NO_QUOTE = 0x1e,
 };
 
 struct record {
@@ -41,16 +42,19 @@ static void on_end(int terminator, void *user)
     ((struct record *)user)->ended = true;
 }
 
-static bool parse_record(struct reader *reader, unsigned char delimiter, bool strict,
+enum quoting { QUOTES_STRICT, QUOTES_LOOSE, QUOTES_ARE_TEXT };
+
+static bool parse_record(struct reader *reader, unsigned char delimiter, enum quoting quoting,
                          struct record *record)
 {
     struct csv_parser parser;
-    bool well_formed = true;
+    bool well_formed = true, strict = quoting == QUOTES_STRICT;
 
     record->count = record->seen = 0;
     record->ended = false;
     csv_init(&parser, CSV_REPALL_NL | (strict ? CSV_STRICT : 0));
     csv_set_delim(&parser, delimiter);
+    csv_set_quote(&parser, quoting == QUOTES_ARE_TEXT ? NO_QUOTE : CSV_QUOTE);
     csv_set_blk_size(&parser, 64 * KIB);
     for (int lines = strict ? MOST_RECORD_LINES : 1;
          lines && well_formed && !record->ended && reader->at < reader->end; lines--) {
@@ -63,6 +67,19 @@ static bool parse_record(struct reader *reader, unsigned char delimiter, bool st
     return record->ended;
 }
 
+/* A lone column or one between tabs needs no quotes around commas, and is often written with none:
+ * there, a pair of quotes that encloses no cell belongs to the prompt. */
+static enum quoting faulty_quoting(struct reader reader, unsigned char delimiter)
+{
+    struct piece line = reader_take_line(&reader);
+    bool paired = true;
+
+    for (size_t i = 0; i < line.length; i++)
+        paired ^= line.text[i] == '"';
+    return paired && (delimiter == '\t' || delimiter == NO_DELIMITER) ? QUOTES_ARE_TEXT
+                                                                      : QUOTES_LOOSE;
+}
+
 /* Only a record with faultless quotes may span lines. Else a quote that was left open would
  * swallow the rows after it. */
 static enum status read_record(struct reader *reader, unsigned char delimiter,
@@ -70,9 +87,9 @@ static enum status read_record(struct reader *reader, unsigned char delimiter,
 {
     struct reader start = *reader;
 
-    if (!parse_record(reader, delimiter, true, record)) {
+    if (!parse_record(reader, delimiter, QUOTES_STRICT, record)) {
         *reader = start;
-        if (!parse_record(reader, delimiter, false, record))
+        if (!parse_record(reader, delimiter, faulty_quoting(start, delimiter), record))
             return fail(err, ST_INVALID,
                         "a quote is opened and not closed; write \"\" for one "
                         "inside a quoted cell");
@@ -101,28 +118,60 @@ static enum status try_header(struct reader *reader, unsigned char delimiter,
     return status == ST_INVALID ? ST_OK : status;
 }
 
+/* A prompt may have the word "prompt" between two of its commas. */
+static bool is_prose(struct piece line, const struct csv_header *header)
+{
+    size_t known = 0;
+
+    for (size_t i = 0; i < header->count; i++)
+        known += column_is_known(header->names[i]);
+    return known < 2 && header->delimiter != '\t' &&
+           memmem(line.text, line.length, (char[]){ (char)header->delimiter, ' ' }, 2);
+}
+
+/* Takes a line. If it is a header wider than *best, it replaces that, and *after follows it. */
+static enum status try_line(struct reader *reader, bool may_be_prose, struct csv_header *best,
+                            struct reader *after, struct error *err)
+{
+    struct reader start = *reader;
+    struct piece line = reader_take_line(reader);
+    struct csv_header header;
+
+    for (const char *delimiter = ",;\t|"; *delimiter; delimiter++) {
+        struct reader rest = start;
+        TRY(try_header(&rest, *delimiter, &header, err));
+        if (header.count > best->count && !(may_be_prose && is_prose(line, &header))) {
+            *best = header;
+            *after = rest;
+        }
+    }
+    return ST_OK;
+}
+
+enum status csv_starts(const struct reader *reader, bool *out, struct error *err)
+{
+    struct reader line = *reader, after;
+    struct csv_header header = { 0 };
+
+    line.at += strspn(line.at, "\n");
+    TRY(try_line(&line, true, &header, &after, err));
+    *out = header.count > 1;
+    return ST_OK;
+}
+
 /* A title may be the word "Prompts" too, so a lone cell gives way to a wider header below it. */
 enum status csv_find_header(struct reader *reader, struct csv_header *out, struct error *err)
 {
-    static const char delimiters[] = ",;\t|";
     struct reader line = *reader;
-    struct csv_header header;
 
     out->count = 0;
-    while (out->count < 2 && line.at < line.end && line.line <= MOST_TITLE_LINES) {
-        for (const char *delimiter = delimiters; *delimiter; delimiter++) {
-            struct reader after = line;
-            TRY(try_header(&after, *delimiter, &header, err));
-            if (header.count > out->count) {
-                *out = header;
-                *reader = after;
-            }
-        }
-        reader_take_line(&line);
-    }
+    while (out->count < 2 && line.at < line.end && line.line <= MOST_TITLE_LINES)
+        TRY(try_line(&line, out->count > 0, out, reader, err));
     if (out->count)
         return ST_OK;
-    return fail(err, ST_INVALID, "its first %d lines have no header with a column \"prompt\"",
+    return fail(err, ST_INVALID,
+                "its first %d lines have no header with a column \"prompt\"; add one, or for a "
+                "prompt a line give --format lines",
                 MOST_TITLE_LINES);
 }
 

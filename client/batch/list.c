@@ -3,15 +3,13 @@
 #include <ctype.h>
 #include <fnmatch.h>
 #include <iconv.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/size.h"
 #include "base/text.h"
-#include "client/lib/json.h"
 #include "client/lib/request.h"
 
-enum { LONGEST_NAME = 64 };
+enum { LONGEST_NAME = 64, SIGNATURE_BYTES = 12 };
 
 static const char byte_order_mark[] = "\xef\xbb\xbf", no_break_space[] = "\xc2\xa0";
 
@@ -20,8 +18,14 @@ enum list_format list_format_of(const char *path)
     if (fnmatch("*.@(csv|tsv)", path, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
         return LIST_CSV;
     if (fnmatch("*.@(jsonl|ndjson|json)", path, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
-        return LIST_JSON_LINES;
-    return LIST_LINES;
+        return LIST_JSON;
+    return LIST_ANY;
+}
+
+bool column_is_known(const char *name)
+{
+    return strcmp(name, "name") == 0 || strcmp(name, "image") == 0 || strcmp(name, "mask") == 0 ||
+           request_has_setting(name);
 }
 
 const char *row_value(const struct row *row, const char *name)
@@ -42,8 +46,7 @@ struct piece reader_take_line(struct reader *reader)
     return (struct piece){ start, (end ? end : reader->end) - start };
 }
 
-/* The length of the blank at the piece's start or end, or 0. Joined files have marks inside. */
-static size_t blank_length(struct piece piece, bool at_end)
+size_t piece_blank_length(struct piece piece, bool at_end)
 {
     static const char *const blanks[] = { " ", "\t", "\n", no_break_space, byte_order_mark };
 
@@ -58,9 +61,9 @@ static size_t blank_length(struct piece piece, bool at_end)
 
 struct piece piece_trimmed(struct piece piece)
 {
-    for (size_t length; (length = blank_length(piece, false)); piece.length -= length)
+    for (size_t length; (length = piece_blank_length(piece, false)); piece.length -= length)
         piece.text += length;
-    for (size_t length; (length = blank_length(piece, true));)
+    for (size_t length; (length = piece_blank_length(piece, true));)
         piece.length -= length;
     return piece;
 }
@@ -94,6 +97,16 @@ const char *cell_name(struct pool *pool, struct piece name)
     return pool_printf(pool, "%s", plain);
 }
 
+/* No guess is made: the same bytes are other letters in each country's code page. */
+enum status list_check_text(struct piece text, struct error *err)
+{
+    if (text_check(text.text, text.length, "the text", err) == ST_OK)
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%s; save the list as UTF-8, or name its encoding, as in --encoding windows-1252",
+                err->text);
+}
+
 enum status draft_add(struct draft_row *row, struct pool *pool, const char *name,
                       struct piece value, struct error *err)
 {
@@ -102,126 +115,58 @@ enum status draft_add(struct draft_row *row, struct pool *pool, const char *name
         return ST_OK;
     if (row->count == ROW_MAX_CELLS)
         return fail(err, ST_INVALID, "the row has more than %d values", ROW_MAX_CELLS);
-    if (text_check(value.text, value.length, "the text", err) != ST_OK)
-        return fail(err, ST_INVALID, "%s; save the file as UTF-8", err->text);
+    TRY(list_check_text(value, err));
     const char *copy = pool_printf(pool, "%.*s", (int)value.length, value.text);
     row->cells[row->count++] = (struct cell){ name, copy };
     return name && copy ? ST_OK : fail_no_memory(err);
 }
 
-static enum status add_json_value(struct draft_row *row, struct pool *pool, const char *name,
-                                  const json_t *value, struct error *err)
+static enum status convert(const char *encoding, struct pool *pool, struct piece *text,
+                           struct error *err)
 {
-    char number[32] = "";
-    const char *text = json_is_string(value) ? json_string_value(value) : number;
-
-    if (json_is_integer(value))
-        snprintf(number, sizeof number, "%lld", json_integer_value(value));
-    else if (json_is_real(value))
-        snprintf(number, sizeof number, "%.15g", json_real_value(value));
-    else if (json_is_boolean(value))
-        text = json_is_true(value) ? "true" : "false";
-    else if (!json_is_string(value) && !json_is_null(value) && request_has_setting(name))
-        return fail(err, ST_INVALID, "%s must be a string or a number", name);
-    else if (!json_is_string(value) && !json_is_null(value))
-        text = "{}"; /* the caller warns that it has no use for it */
-    return draft_add(row, pool, name, (struct piece){ text, strlen(text) }, err);
-}
-
-/* Each is "NAME[:SCALE]", or as a manifest has it, an object with "name" and "scale". */
-static enum status add_json_loras(struct draft_row *row, struct pool *pool, const json_t *loras,
-                                  struct error *err)
-{
-    for (size_t i = 0; i < json_array_size(loras); i++) {
-        json_t *lora = json_array_get(loras, i);
-        const char *name;
-        double scale = 1;
-
-        if (json_unpack(lora, "{s:s, s?F}", "name", &name, "scale", &scale) != 0) {
-            TRY(add_json_value(row, pool, "lora", lora, err));
-            continue;
-        }
-        const char *text = pool_printf(pool, "%s:%.15g", name, scale);
-        TRY(text ? draft_add(row, pool, "lora", (struct piece){ text, strlen(text) }, err)
-                 : fail_no_memory(err));
-    }
-    return ST_OK;
-}
-
-static enum status add_json_fields(struct draft_row *row, struct pool *pool, json_t *object,
-                                   struct error *err)
-{
-    const char *key;
-    json_t *value;
-
-    if (!json_is_object(object))
-        return fail(err, ST_INVALID, "a line must be one JSON object, not an array");
-    json_object_foreach (object, key, value) {
-        const char *name = cell_name(pool, (struct piece){ key, strlen(key) });
-        if (!name)
-            return fail_no_memory(err);
-        TRY(json_is_array(value) && strcmp(name, "lora") == 0
-                ? add_json_loras(row, pool, value, err)
-                : add_json_value(row, pool, name, value, err));
-    }
-    return row->count ? ST_OK : fail(err, ST_INVALID, "there is no prompt");
-}
-
-static enum status read_line(struct reader *reader, enum list_format format, struct draft_row *row,
-                             struct error *err)
-{
-    struct piece line = piece_trimmed(reader_take_line(reader));
-    json_t *object;
-
-    if (format == LIST_LINES || !line.length)
-        return draft_add(row, reader->pool, "prompt", line, err);
-    if (line.length > 4 * MIB)
-        return fail(err, ST_INVALID, "the line is longer than the limit of 4 MiB");
-    TRY(json_from_text(line.text, line.length, &object, err));
-    enum status status = add_json_fields(row, reader->pool, object, err);
-    json_decref(object);
-    return status;
-}
-
-static enum status from_utf16(struct pool *pool, struct piece *text, struct error *err)
-{
-    size_t in_left = text->length, room = text->length / 2 * 3, out_left = room;
+    size_t in_left = text->length, room = 3 * text->length, out_left = room;
     char *in = (char *)text->text, *converted = pool_alloc(pool, room + 1, 1), *out = converted;
 
     if (!converted)
         return fail_no_memory(err);
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    iconv_t converter = iconv_open("UTF-8", encoding);
     if (converter == (iconv_t)-1)
-        return fail(err, ST_IO, "this system cannot read UTF-16; save the file as UTF-8");
+        return fail(err, ST_INVALID, "this system has no encoding \"%.60s\"; `iconv -l` lists them",
+                    encoding);
     iconv(converter, &in, &in_left, &out, &out_left);
+    iconv(converter, NULL, NULL, &out, &out_left); /* a letter may be waiting for its accent */
     iconv_close(converter);
     if (in_left)
-        return fail(err, ST_INVALID, "it is not valid UTF-16 at byte %zu", text->length - in_left);
+        return fail(err, ST_INVALID, "it is not valid %.60s at byte %zu", encoding,
+                    text->length - in_left);
     *text = (struct piece){ converted, room - out_left };
     return ST_OK;
 }
 
-/* *lines is at least the number of lines that are not empty. */
-static enum status open_reader(struct piece text, struct pool *pool, struct reader *out,
-                               size_t *lines, struct error *err)
+static bool starts_with(struct piece text, const char *start)
 {
-    if (text.length >= 2 &&
-        (!memcmp(text.text, "\xff\xfe", 2) || !memcmp(text.text, "\xfe\xff", 2)))
-        TRY(from_utf16(pool, &text, err));
-    if (text.length >= 3 && !memcmp(text.text, byte_order_mark, 3))
+    return text.length >= strlen(start) && memcmp(text.text, start, strlen(start)) == 0;
+}
+
+static enum status open_reader(struct piece text, const char *encoding, struct pool *pool,
+                               struct reader *out, struct error *err)
+{
+    if (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff"))
+        encoding = "UTF-16";
+    if (encoding && !starts_with(text, byte_order_mark))
+        TRY(convert(encoding, pool, &text, err));
+    if (starts_with(text, byte_order_mark))
         text = (struct piece){ text.text + 3, text.length - 3 };
-    if (text.length && memchr(text.text, 0, MIN(text.length, 8)))
-        return fail(err, ST_INVALID, "it is no text; export a spreadsheet as CSV in UTF-8");
+    if ((text.length && memchr(text.text, 0, MIN(text.length, SIGNATURE_BYTES))) ||
+        starts_with(text, "{\\rtf") || starts_with(text, "%PDF-"))
+        return fail(err, ST_INVALID,
+                    "it is no plain text; save a document as text, or a spreadsheet as CSV");
     char *plain = pool_alloc(pool, text.length + 1, 1), *end = plain;
     if (!plain)
         return fail_no_memory(err);
-    *lines = 1;
     for (size_t i = 0; i < text.length; i++) {
-        if (text.text[i] == '\r' && i + 1 < text.length && text.text[i + 1] == '\n')
-            continue;
-        *end = (char)(text.text[i] == '\r' ? '\n' : text.text[i]);
-        *lines += *end == '\n' && end > plain && end[-1] != '\n';
-        end++;
+        if (text.text[i] != '\r' || i + 1 == text.length || text.text[i + 1] != '\n')
+            *end++ = (char)(text.text[i] == '\r' ? '\n' : text.text[i]);
     }
     *out = (struct reader){ plain, end, 1, pool };
     return ST_OK;
@@ -239,22 +184,33 @@ static enum status keep_row(const struct draft_row *draft, const char *problem, 
     return ST_OK;
 }
 
-enum status list_parse(const void *bytes, size_t length, enum list_format format, struct pool *pool,
-                       struct list *out, struct error *err)
+/* Spreadsheets save tab-separated text as .txt, and standard input has no name at all. */
+static enum status settle_format(const struct reader *reader, enum list_format *format,
+                                 struct error *err)
+{
+    bool is_table;
+
+    TRY(csv_starts(reader, &is_table, err));
+    *format = json_starts(reader) ? LIST_JSON : is_table ? LIST_CSV : LIST_LINES;
+    return ST_OK;
+}
+
+enum status list_parse(const void *bytes, size_t length, enum list_format format,
+                       const char *encoding, struct pool *pool, struct list *out, struct error *err)
 {
     struct csv_header header;
+    struct json_place place = { 0 };
     struct reader reader = { 0 };
     struct draft_row draft;
-    size_t lines = 0;
 
     *out = (struct list){ 0 };
-    TRY(open_reader((struct piece){ bytes, length }, pool, &reader, &lines, err));
-    if (format == LIST_JSON_LINES && reader.at[strspn(reader.at, " \t\n")] == '[')
-        return fail(err, ST_INVALID,
-                    "it is a JSON array, not an object a line; `jq -c '.[]'` converts it");
+    TRY(open_reader((struct piece){ bytes, length }, encoding, pool, &reader, err));
+    if (format == LIST_ANY)
+        TRY(settle_format(&reader, &format, err));
     if (format == LIST_CSV)
         TRY(csv_find_header(&reader, &header, err));
-    if (!(out->rows = pool_alloc(pool, MIN(lines, LIST_MAX_ROWS), sizeof *out->rows)))
+    /* A row takes a byte at least. Pages that are never touched cost nothing. */
+    if (!(out->rows = pool_alloc(pool, MIN(length, LIST_MAX_ROWS), sizeof *out->rows)))
         return fail_no_memory(err);
     while (reader.at < reader.end) {
         size_t line = reader.line;
@@ -263,15 +219,18 @@ enum status list_parse(const void *bytes, size_t length, enum list_format format
             continue;
         }
         draft.count = 0;
-        enum status status = format == LIST_CSV ? csv_read_row(&reader, &header, &draft, err)
-                                                : read_line(&reader, format, &draft, err);
+        enum status status = format == LIST_CSV    ? csv_read_row(&reader, &header, &draft, err)
+                             : format == LIST_JSON ? json_read_row(&reader, &place, &draft, err)
+                                                   : draft_add(&draft, pool, "prompt",
+                                                               reader_take_line(&reader), err);
         if (status != ST_OK && status != ST_INVALID)
             return status;
         if (status == ST_OK && !draft.count)
             continue;
         if (out->count == LIST_MAX_ROWS)
             return fail(err, ST_INVALID, "it has more than the limit of %d rows", LIST_MAX_ROWS);
-        out->rows[out->count].line = line;
+        out->rows[out->count] =
+            (struct row){ .line = line, .item = place.in_array ? place.items : 0 };
         TRY(keep_row(&draft, status ? err->text : NULL, pool, &out->rows[out->count++], err));
     }
     return out->count ? ST_OK : fail(err, ST_INVALID, "it has no prompts");

@@ -9,7 +9,8 @@
 
 enum { LIST_MAX_BYTES = 256 << 20, LIST_MAX_ROWS = 1000000 };
 
-enum list_format { LIST_LINES, LIST_JSON_LINES, LIST_CSV };
+/* LIST_ANY is lines, unless the text starts as JSON or with a table's header. */
+enum list_format { LIST_LINES, LIST_JSON, LIST_CSV, LIST_ANY };
 
 /* A name is in lower case, with '_' between words and other tools' spellings made ours. A value is
  * trimmed, not empty, and UTF-8. */
@@ -19,6 +20,7 @@ struct cell {
 
 struct row {
     size_t line; /* where it starts, from 1 */
+    size_t item; /* its place in a JSON array, from 1; else 0 */
     struct cell *cells;
     size_t cell_count;
     const char *problem; /* if not NULL, why the row cannot be read */
@@ -30,13 +32,17 @@ struct list {
     size_t count;
 };
 
-/* By its extension; lines unless that says otherwise. */
+/* By its extension. */
 enum list_format list_format_of(const char *path);
 
-/* The text is UTF-8, or UTF-16 with a byte order mark. Fails only if no row could be read; a bad
- * row has a `problem`. */
-enum status list_parse(const void *bytes, size_t length, enum list_format format, struct pool *pool,
-                       struct list *out, struct error *err);
+/* A byte order mark tells the text's encoding; without one it is `encoding`, as iconv names it, or
+ * UTF-8 for NULL. Fails only if no row could be read; a bad row has a `problem`. */
+enum status list_parse(const void *bytes, size_t length, enum list_format format,
+                       const char *encoding, struct pool *pool, struct list *out,
+                       struct error *err);
+
+/* Whether cells of this name mean anything. */
+bool column_is_known(const char *name);
 
 /* The row's first cell of this name, or NULL. */
 const char *row_value(const struct row *row, const char *name);

@@ -26,7 +26,13 @@ struct draft_row {
 /* Take the next line, without its '\n'. */
 struct piece reader_take_line(struct reader *reader);
 
+/* The length of the blank at the piece's start or end, or 0. Joined files have marks inside. */
+size_t piece_blank_length(struct piece piece, bool at_end);
+
 struct piece piece_trimmed(struct piece piece);
+
+/* ST_INVALID, with the remedy, unless it is UTF-8. */
+enum status list_check_text(struct piece text, struct error *err);
 
 /* As struct cell has it. NULL if memory runs out. */
 const char *cell_name(struct pool *pool, struct piece name);
@@ -41,9 +47,24 @@ struct csv_header {
     size_t count;
 };
 
+/* Whether the first line that is not blank is a header of several columns. */
+enum status csv_starts(const struct reader *reader, bool *out, struct error *err);
+
 /* Leaves the reader after the header: the first row that has a cell "prompt". */
 enum status csv_find_header(struct reader *reader, struct csv_header *out, struct error *err);
 
 /* Always advances. ST_INVALID for a bad row. */
 enum status csv_read_row(struct reader *reader, const struct csv_header *header,
                          struct draft_row *out, struct error *err);
+
+struct json_place {
+    bool in_array;
+    size_t items;  /* begun so far */
+    size_t indent; /* of the reader's line */
+};
+
+bool json_starts(const struct reader *reader);
+
+/* Always advances, perhaps only past what stands between rows. ST_INVALID for a bad row. */
+enum status json_read_row(struct reader *reader, struct json_place *place, struct draft_row *out,
+                          struct error *err);

@@ -21,12 +21,6 @@ static bool is_among(const char *name, const char *const *names)
     return *names != NULL;
 }
 
-bool column_is_known(const char *name)
-{
-    return is_among(name, (const char *[]){ "name", "image", "mask", NULL }) ||
-           request_has_setting(name);
-}
-
 /* Undo what spreadsheets do to numbers: a decimal comma, and ".0" after a whole seed. */
 static const char *plain_value(const struct cell *cell, char plain[32])
 {

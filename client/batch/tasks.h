@@ -38,6 +38,3 @@ enum status task_request(const struct task *task, const struct batch_defaults *d
 /* Make the folders above the task's file, through no link. */
 enum status task_prepare_path(const struct task *task, const char *folder, char *path, size_t room,
                               struct error *err);
-
-/* Whether cells of this name mean anything. */
-bool column_is_known(const char *name);

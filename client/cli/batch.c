@@ -1,6 +1,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/text.h"
 #include "client/batch/tasks.h"
@@ -24,11 +25,27 @@ struct batch {
     size_t skipped, made, failed, ended;
 };
 
+struct place {
+    char text[64];
+};
+
+/* "line 3: ". An array may have all its items on one line. */
+static struct place place_of(const struct row *row)
+{
+    struct place place;
+
+    if (row->item)
+        snprintf(place.text, sizeof place.text, "line %zu, item %zu: ", row->line, row->item);
+    else
+        snprintf(place.text, sizeof place.text, "line %zu: ", row->line);
+    return place;
+}
+
 static enum status refuse_row(struct batch *batch, const struct task *task, const char *problem,
                               struct error *err)
 {
     batch->failed++;
-    say("%s: line %zu: %s", batch->arguments->operand, task->row->line, problem);
+    say("%s: %s%s", batch->arguments->operand, place_of(task->row).text, problem);
     if (!batch->json)
         return ST_OK;
     return show_json(json_pack("{s:I, s:{s:s}}", "line", (json_int_t)task->row->line, "error",
@@ -84,13 +101,12 @@ static enum status finish_row(void *user, size_t index, bulkhead_job *job,
 {
     struct batch *batch = user;
     const struct task *task = batch->pending[index];
-    char place[32], path[PATH_MAX];
+    char path[PATH_MAX];
     bulkhead_error unsaved;
 
     batch->ended++;
-    snprintf(place, sizeof place, "line %zu: ", task->row->line);
     if (job)
-        picture_warn(job, place, true);
+        picture_warn(job, place_of(task->row).text, true);
     if (error)
         return error->code == BULKHEAD_UNAVAILABLE ? link_fail(error, err)
                                                    : refuse_row(batch, task, error->message, err);
@@ -101,21 +117,34 @@ static enum status finish_row(void *user, size_t index, bulkhead_job *job,
     return record(batch, task, job, err);
 }
 
+/* --format takes any extension's name too. */
+static enum status read_format(const struct arguments *arguments, enum list_format *out,
+                               struct error *err)
+{
+    const char *named = argument(arguments, "--format");
+    char extension[16];
+
+    snprintf(extension, sizeof extension, ".%s", named ? named : "");
+    *out = list_format_of(named ? extension : arguments->operand);
+    if (named && (strcasecmp(named, "lines") == 0 || strcasecmp(named, "txt") == 0))
+        *out = LIST_LINES;
+    if (named && *out == LIST_ANY)
+        return fail(err, ST_INVALID, "--format must be lines, jsonl or csv, not \"%.60s\"", named);
+    return ST_OK;
+}
+
 static enum status read_list(const struct arguments *arguments, struct list *list,
                              struct error *err)
 {
-    static const char *const formats[] = { "lines", "jsonl", "csv" };
-    const char *path = arguments->operand, *named = argument(arguments, "--format");
-    size_t format = named ? 0 : list_format_of(path);
+    const char *path = arguments->operand;
+    enum list_format format;
     struct bytes file;
 
-    while (named && format < COUNT_OF(formats) && strcmp(named, formats[format]) != 0)
-        format++;
-    if (format == COUNT_OF(formats))
-        return fail(err, ST_INVALID, "--format must be lines, jsonl or csv, not \"%.60s\"", named);
+    TRY(read_format(arguments, &format, err));
     if (file_read(strcmp(path, "-") == 0 ? "/dev/stdin" : path, LIST_MAX_BYTES, &file, err))
         return ST_INVALID;
-    enum status status = list_parse(file.data, file.length, format, arguments->pool, list, err);
+    enum status status = list_parse(file.data, file.length, format,
+                                    argument(arguments, "--encoding"), arguments->pool, list, err);
     free(file.data);
     return status == ST_OK ? ST_OK : fail(err, status, "cannot read %s: %s", path, err->text);
 }
@@ -162,12 +191,15 @@ static enum status read_flags(struct batch *batch, struct error *err)
 {
     const struct arguments *arguments = batch->arguments;
     const char *type = argument(arguments, "--type"), *output = argument(arguments, "--output");
+    enum image_format format;
+    char extension[16];
 
     if (!output || !*output)
         return fail(err, ST_INVALID, "-o is needed, to name the folder for the pictures");
-    type = type ? type : "png";
-    if (strcmp(type, "png") != 0 && strcmp(type, "jpg") != 0 && strcmp(type, "webp") != 0)
+    snprintf(extension, sizeof extension, ".%s", type ? type : "png");
+    if (image_format_of(extension, &format, err) != ST_OK)
         return fail(err, ST_INVALID, "--type must be png, jpg or webp, not \"%.60s\"", type);
+    type = format == IMAGE_PNG ? "png" : format == IMAGE_JPEG ? "jpg" : "webp";
     TRY(picture_quality(arguments, &batch->quality, err));
     TRY(picture_request(arguments, &batch->shared, err));
     batch->defaults = (struct batch_defaults){ .request = &batch->shared,
@@ -250,7 +282,9 @@ static enum status batch(const struct arguments *arguments, struct error *err)
 
 static const struct option options[] = {
     { "--output", "FOLDER", "where the pictures and manifest.jsonl go" },
-    { "--format", "FORMAT", "lines, jsonl or csv (default: by FILE's extension, else lines)" },
+    { "--format", "FORMAT", "lines, jsonl or csv (default: by FILE's extension, or its start)" },
+    { "--encoding", "NAME",
+      "FILE's, such as windows-1252 (default: UTF-8, or its byte order mark's)" },
     { "--type", "TYPE", "png (the default), jpg or webp, for names without an extension" },
     { 0 },
 };
@@ -259,10 +293,9 @@ const struct command batch_command = {
     .name = "batch",
     .operand = "FILE",
     .summary = "Render a list of prompts; run again, do only what is missing",
-    .details =
-        "FILE, or - for standard input, has a prompt a line, or is JSON Lines or CSV with a\n"
-        "header. Columns are prompt, name, and the picture's options below, which are the\n"
-        "defaults for every row.\n",
+    .details = "FILE, or - for standard input, has a prompt a line, or is JSON, or CSV with a\n"
+               "header. Columns are prompt, name, and the picture's options below, which are the\n"
+               "defaults for every row.\n",
     .options = { options, picture_options, link_options, farm_options, farm_job_options },
     .serves = true,
     .run = batch,

@@ -16,12 +16,12 @@ static void apply(const struct row *row)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    for (enum list_format format = LIST_LINES; format <= LIST_CSV; format++) {
+    for (enum list_format format = LIST_LINES; format <= LIST_ANY; format++) {
         struct pool pool = { 0 };
         struct list list;
         struct error err;
 
-        if (list_parse(data, size, format, &pool, &list, &err) == ST_OK) {
+        if (list_parse(data, size, format, NULL, &pool, &list, &err) == ST_OK) {
             for (size_t i = 0; i < list.count; i++)
                 apply(&list.rows[i]);
         }

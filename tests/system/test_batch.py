@@ -32,7 +32,7 @@ def batch(cli, server):
 
 def manifest(cli):
     lines = (cli / "out/manifest.jsonl").read_text().split("\n")[:-1]
-    return sorted(map(json.loads, lines), key=lambda entry: entry["line"])
+    return sorted(map(json.loads, lines), key=lambda entry: (entry["line"], entry["file"]))
 
 
 def pictures(cli):
@@ -45,9 +45,16 @@ def as_csv(rows=ROWS, header=("prompt", "seed", "guidance"), **dialect):
     return text.getvalue()
 
 
+def as_objects(rows=ROWS):
+    return [dict(zip(("prompt", "seed", "guidance_scale"), row, strict=True)) for row in rows]
+
+
 def as_json_lines(**options):
-    rows = [dict(zip(("prompt", "seed", "guidance_scale"), row, strict=True)) for row in ROWS]
-    return "".join(json.dumps(row, **options) + "\n" for row in rows)
+    return "".join(json.dumps(row, **options) + "\n" for row in as_objects())
+
+
+def prompts(cli):
+    return [each["prompt"] for each in manifest(cli)]
 
 
 @pytest.mark.parametrize(
@@ -65,8 +72,17 @@ def as_json_lines(**options):
         ("a.csv", f"```csv\n{as_csv()}```\n"),
         ("a.jsonl", as_json_lines()),
         ("a.jsonl", "\ufeff" + as_json_lines(ensure_ascii=False).replace("\n", "\r\n\r\n")),
+        ("a.jsonl", as_json_lines(indent=2)),
+        ("a.jsonl", as_json_lines().replace("\n", ",\n")),
+        ("a.json", json.dumps(as_objects())),
+        ("a.JSON", json.dumps(as_objects(), indent="\t").encode("utf-16")),
+        ("a.json", f"```json\n{json.dumps(as_objects(), indent=0)}\n```"),
+        ("a.txt", json.dumps(as_objects(), indent=4)),
+        ("a.txt", as_json_lines()),
+        ("a.txt", as_csv(delimiter="\t").encode("utf-16")),
+        ("a", "\n" + as_csv()),
     ],
-    ids=range(9),
+    ids=range(18),
 )
 def test_a_list_reads_the_same_however_it_was_saved(cli, batch, name, content):
     assert batch(name, content).stderr == ""
@@ -84,6 +100,57 @@ def test_whatever_a_csv_writer_writes_is_read_back(cli, batch):
     rows = [("a" + "".join(chance.choices(',;"\n\t é', k=6)) + "z", i, 0) for i in range(60)]
     batch("a.csv", as_csv(rows, delimiter=";"))
     assert [(each["prompt"], each["seed"], each["guidance"]) for each in manifest(cli)] == rows
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_whatever_a_json_writer_writes_is_read_back(cli, batch, indent):
+    chance = random.Random(2)
+    texts = ["a" + "".join(chance.choices('{}[],:"\\\n é', k=6)) + "z" for _ in range(40)]
+    items = [chance.choice([text, {"lora": [], "prompt": text}]) for text in texts]
+    batch("a.json", json.dumps(items, indent=indent))
+    assert prompts(cli) == texts
+
+
+def test_a_bad_item_of_an_array_is_named_and_the_others_render(cli, batch):
+    lines = [
+        "[",
+        '  {\n    "prompt": "a 12" disc",\n    "lora": [\n      "ink"\n    ]\n  },',
+        '  {\n    "prompt": "never closed",\n    "lora": [\n      "ink"\n    ],',
+        '  {"prompt": "a"}, null, "b", ["c"], "d" e, {"prompt": "f", "steps": 0}',
+        "]",
+    ]
+    result = batch("a.json", "\n".join(lines), code=1)
+    places = re.findall(r"line (\d+), item (\d+): ", result.stderr)
+    assert places == [("2", "1"), ("8", "2"), *(("13", item) for item in "4678")]
+    assert prompts(cli) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"), [("windows-1252", "café “noir” 5 €"), ("GBK", "灯笼")]
+)
+def test_a_code_page_is_read_once_it_is_named(cli, batch, encoding, prompt):
+    content = f"prompt;seed\r\n{prompt};1\r\n"
+    assert "--encoding" in batch("a.csv", content.encode(encoding), code=1).stderr
+    batch("a.csv", content.encode(encoding), "--encoding", encoding)
+    assert "1 already" in batch("a.csv", "\ufeff" + content, "--encoding", encoding).stdout
+    assert prompts(cli) == [prompt]
+    assert "iconv -l" in batch("a.csv", content, "--encoding=none", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "end"),
+    [("a.csv", "prompt\n", "\n"), ("a.tsv", "prompt\tseed\n", "\t1\n"), ("a.txt", "", "\n")],
+)
+def test_prompts_that_look_like_syntax_stay_as_typed(cli, batch, name, header, end):
+    texts = ["a screen, prompt, green", '"Big" dog', '"OPEN" above "SHUT"', "{red|blue} car", "[a]"]
+    batch(name, header + "".join(text + end for text in texts))
+    assert prompts(cli) == texts
+
+
+def test_format_and_type_are_taken_in_any_spelling(cli, batch):
+    batch("a.json", "prompt\tseed\na\t1\n", "--format", "TSV", "--type", "JPEG")
+    batch("a.csv", '{"prompt": "b"}', "--format", "Lines")
+    assert cli.files("out") == ["00001-a.jpg", "00001-prompt-b.png", "manifest.jsonl"]
 
 
 def test_plain_lines_and_a_lone_column_keep_their_commas(cli, batch, server):
@@ -139,7 +206,9 @@ def test_bad_json_and_a_servers_refusal_cost_one_row_each(cli, batch):
         ("a.txt", " \n", "no prompts"),
         ("a.csv", "text,seed\na,1", "header"),
         ("a.csv", "prompt\n", "no prompts"),
-        ("a.json", '[{"prompt": "a"}]', "array"),
+        ("a.json", "[\n]", "no prompts"),
+        ("a.rtf", "{\\rtf1\\ansi\na pear}", "as text"),
+        ("a.xls", "DOCFILE!\0\0\na", "as CSV"),
         ("a.xlsx", "PK\3\4\x14\0", "as CSV"),
     ],
 )
