@@ -48,6 +48,13 @@ bool text_ends_with(const char *text, const char *suffix)
     return length >= tail && strcmp(text + length - tail, suffix) == 0;
 }
 
+const char *text_expand_home(struct pool *pool, const char *path)
+{
+    const char *home = getenv("HOME");
+
+    return home && text_starts_with(path, "~/") ? pool_printf(pool, "%s%s", home, path + 1) : path;
+}
+
 bool text_to_u64(const char *text, uint64_t *value)
 {
     char *end;

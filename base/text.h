@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/pool.h"
 
 /* ST_INVALID unless the bytes are UTF-8 without a NUL. `what` names them: "the prompt". */
 enum status text_check(const void *bytes, size_t length, const char *what, struct error *err);
@@ -16,6 +17,10 @@ void text_make_printable(char *text);
 
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
+
+/* The path with $HOME for the "~" of a leading "~/", which a shell leaves as it is after "=" or in
+ * quotes. NULL if memory runs out. */
+const char *text_expand_home(struct pool *pool, const char *path);
 
 /* Each takes the whole string or returns false. */
 bool text_to_u64(const char *text, uint64_t *value);

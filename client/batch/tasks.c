@@ -9,6 +9,7 @@
 #include <utf8proc.h>
 
 #include "base/size.h"
+#include "base/text.h"
 #include "client/lib/internal.h"
 #include "client/lib/json.h"
 
@@ -54,18 +55,50 @@ static enum status row_settings(const struct row *row, const struct batch_defaul
     return out->prompt ? ST_OK : fail(err, ST_INVALID, "there is no prompt");
 }
 
+/* A cell's path starts from the list's folder, the home folder or the root. */
+static void cell_path(const char *value, const struct batch_defaults *defaults, char path[PATH_MAX])
+{
+    const char *slash = strrchr(defaults->list_path, '/');
+    struct pool pool = { 0 };
+    const char *expanded = text_expand_home(&pool, value);
+
+    value = expanded ? expanded : value;
+    snprintf(path, PATH_MAX, "%.*s%s",
+             *value != '/' && slash ? (int)(slash - defaults->list_path + 1) : 0,
+             defaults->list_path, value);
+    pool_release(&pool);
+}
+
 /* Of the row's "image" or "mask"; "" if it has none. */
 static void input_path(const struct row *row, const char *input,
                        const struct batch_defaults *defaults, char path[PATH_MAX])
 {
-    const char *own = row_value(row, input), *slash = strrchr(defaults->list_path, '/');
+    const char *own = row_value(row, input);
     const char *shared = strcmp(input, "mask") == 0 ? defaults->mask : defaults->image;
-    int folder_length = own && *own != '/' && slash ? (int)(slash - defaults->list_path + 1) : 0;
 
-    snprintf(path, PATH_MAX, "%.*s%s", folder_length, defaults->list_path,
-             own      ? own
-             : shared ? shared
-                      : "");
+    if (own)
+        cell_path(own, defaults, path);
+    else
+        snprintf(path, PATH_MAX, "%s", shared ? shared : "");
+}
+
+/* A row's adapter that is no such file stays as written, for the server to find. */
+static enum status locate_adapters(const struct batch_defaults *defaults,
+                                   struct bulkhead_request *request, struct error *err)
+{
+    char path[PATH_MAX];
+    struct stat about;
+
+    for (size_t i = defaults->request->adapter_count; i < request->adapter_count; i++) {
+        cell_path(request->adapters[i].name, defaults, path);
+        if (stat(path, &about) != 0 || !S_ISREG(about.st_mode))
+            continue;
+        TRY(text_check(path, strlen(path), "a LoRA's path", err));
+        free(request->adapters[i].name);
+        if (!(request->adapters[i].name = strdup(path)))
+            return fail_no_memory(err);
+    }
+    return ST_OK;
 }
 
 enum status task_request(const struct task *task, const struct batch_defaults *defaults,
@@ -76,6 +109,8 @@ enum status task_request(const struct task *task, const struct batch_defaults *d
     TRY(row_settings(task->row, defaults, out, err));
     if (out->sampling.optional_seed_case && !row_value(task->row, "seed"))
         out->sampling.seed += task->twin;
+    if (defaults->adapters_are_files)
+        TRY(locate_adapters(defaults, out, err));
     input_path(task->row, "image", defaults, path);
     if (*path)
         TRY(image_read(path, &out->image, err));

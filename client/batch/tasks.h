@@ -12,6 +12,7 @@ struct batch_defaults {
     const char *list_path;                  /* a row's paths start from its folder */
     const char *extension;                  /* "png" */
     const char *identity;                   /* the other flags that change a picture */
+    bool adapters_are_files;                /* rather than names on a running server */
 };
 
 enum { KEY_BYTES = 33 };

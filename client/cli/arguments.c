@@ -27,7 +27,7 @@ static struct option find_option(const struct command *command, const char *word
 
 /* Advances *at past the option's value. */
 static enum status read_option(const struct command *command, int count, char **words, int *at,
-                               struct given *out, struct error *err)
+                               struct pool *pool, struct given *out, struct error *err)
 {
     const char *word = strcmp(words[*at], "-o") == 0 ? "--output" : words[*at];
     const char *equals = strchr(word, '=');
@@ -42,6 +42,8 @@ static enum status read_option(const struct command *command, int count, char **
         return fail(err, ST_INVALID, "%s needs a value: %s", words[*at], option.value);
     out->name = option.name;
     out->value = !option.value ? "" : equals ? equals + 1 : words[++*at];
+    if (flag_value_is_path(option.value) && !(out->value = text_expand_home(pool, out->value)))
+        return fail_no_memory(err);
     return ST_OK;
 }
 
@@ -62,7 +64,7 @@ enum status arguments_read(const struct command *command, int count, char **word
         else if (is_option && (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0))
             out->help = true;
         else if (is_option)
-            TRY(read_option(command, count, words, &at, &out->given[out->count++], err));
+            TRY(read_option(command, count, words, &at, pool, &out->given[out->count++], err));
         else if (!command->operand)
             return fail(err, ST_INVALID, "%s takes only options, not \"%.60s\"", command->name,
                         word);
@@ -70,8 +72,9 @@ enum status arguments_read(const struct command *command, int count, char **word
             return fail(err, ST_INVALID,
                         "%s takes one %s, but \"%.60s\" is a second; put quotes around spaces",
                         command->name, command->operand, word);
-        else
-            out->operand = word;
+        else if (!(out->operand =
+                       flag_value_is_path(command->operand) ? text_expand_home(pool, word) : word))
+            return fail_no_memory(err);
     }
     if (command->operand && !out->operand && !out->help)
         return fail(err, ST_INVALID, "%s needs its %s; see `bulkhead %s --help`", command->name,

@@ -207,7 +207,8 @@ static enum status read_flags(struct batch *batch, struct error *err)
                                                .mask = argument(arguments, "--mask"),
                                                .list_path = arguments->operand,
                                                .extension = type,
-                                               .identity = identity_of(arguments, type) };
+                                               .identity = identity_of(arguments, type),
+                                               .adapters_are_files = !link_is_remote(arguments) };
     return batch->defaults.identity ? ST_OK : fail_no_memory(err);
 }
 

@@ -1,5 +1,6 @@
 #include "client/orchestrator/flags.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #include "base/size.h"
@@ -63,6 +64,12 @@ const struct serve_flag *serve_flag_find(const char *word)
         if (strlen(serve_flags[i].name) == length && !memcmp(serve_flags[i].name, word, length))
             return &serve_flags[i];
     return NULL;
+}
+
+bool flag_value_is_path(const char *value_name)
+{
+    return value_name &&
+           fnmatch("@(FILE*|FOLDER|*MODEL|VAE|IMAGE|LATENT)", value_name, FNM_EXTMATCH) == 0;
 }
 
 void serve_flags_print(FILE *out, bool only_shared)

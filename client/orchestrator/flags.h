@@ -27,5 +27,8 @@ extern const size_t serve_flag_count;
 /* `word` is "--name" or "--name=value". NULL if there is no such flag. */
 const struct serve_flag *serve_flag_find(const char *word);
 
+/* Whether a value that the help calls by this name, which may be NULL, is a path. */
+bool flag_value_is_path(const char *value_name);
+
 /* One line a flag: all of them, or only those with FLAG_SHARED. */
 void serve_flags_print(FILE *out, bool only_shared);

@@ -32,6 +32,8 @@ static enum status read_words(int argc, char **argv, struct serve_options *out, 
         value = value ? value + 1 : flag->value && i + 1 < argc ? argv[++i] : "";
         if (flag->value && !value[0])
             return fail(err, ST_INVALID, "%s needs a value: %s", flag->name, flag->value);
+        if (flag_value_is_path(flag->value) && !(value = text_expand_home(&out->pool, value)))
+            return fail_no_memory(err);
         out->given[out->given_count++] = (struct given_flag){ flag, value };
     }
     return ST_OK;
@@ -153,9 +155,11 @@ static enum status read_model(struct serve_options *options, const char *text,
                               model_resolver *resolve, struct error *err)
 {
     const char *equals = access(text, F_OK) == 0 ? NULL : strchr(text, '=');
-    const char *model = equals ? equals + 1 : text, *path;
     struct pool *pool = &options->pool;
+    const char *model = text_expand_home(pool, equals ? equals + 1 : text), *path;
 
+    if (!model)
+        return fail_no_memory(err);
     if (!model[0])
         return fail(err, ST_INVALID, "--model %s gives a name but no model", text);
     TRY(resolve(model, pool, &path, err));

@@ -5,6 +5,8 @@ import io
 import json
 import random
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -12,6 +14,7 @@ from PIL import Image
 from mocking import Mock
 from serving import wait_for
 
+DATA = Path(__file__).parents[1] / "data"
 ROWS = [("a pear, ripe", 5, 0.5), ('a 12" disc', 2**64 - 1, 0), ("灯笼; é", 0, 4.5)]
 
 
@@ -274,6 +277,20 @@ def test_a_named_row_is_made_again_when_its_settings_or_image_change(cli, batch)
         row = json.dumps({"prompt": "a", "name": "x", "image": "in.png", "seed": seed})
         assert f"{made} made" in batch("lists/a.jsonl", row).stdout
     assert list(pictures(cli)) == ["x.png"]
+
+
+def test_a_rows_paths_start_from_the_list_or_from_home(cli):
+    cli.environment["HOME"] = str(cli / "my lists")
+    (cli / "my lists").mkdir()
+    shutil.copy(DATA / "loras/z-image.safetensors", cli / "my lists/ink.safetensors")
+    Image.new("RGB", (32, 32), "red").save(cli / "my lists/in.png")
+    rows = [("a", f"{start}in.png", f"{start}ink.safetensors:0.8") for start in ("", "~/")]
+    (cli / "my lists/a.csv").write_text(as_csv(rows, ("prompt", "image", "lora")))
+    flags = ["--model", DATA / "models/z-image", "--device", "cpu", "--steps", 2, "--seed", 1]
+    cli("batch", "my lists/a.csv", "-o", "out", *flags)
+    cli("generate", "a", *flags, "--image=~/in.png", "--lora=~/ink.safetensors:0.8")
+    for name in "00001-a.png", "00002-a.png":
+        assert (cli.pixels(f"out/{name}") == cli.pixels("image.png")).all()
 
 
 def test_a_killed_run_is_finished_by_the_next(cli, mock):

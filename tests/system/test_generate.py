@@ -82,6 +82,17 @@ def test_a_cut_prompt_is_reported_with_its_token_counts(cli, quick):
     assert cli.files() == ["image.png"]
 
 
+def test_a_tilde_that_the_shell_left_is_the_home_folder(cli):
+    cli.environment["HOME"] = str(cli.folder)
+    (cli / "shapes").symlink_to(DEMO)
+    flags = ["--size=32x32", "--steps=1", "--device=cpu", "--vae=~/shapes/vae", "-o", "~/a.png"]
+    for model, name in ("~/shapes", "shapes"), ("mine=~/shapes", "mine"):
+        (report,) = cli.json("generate", "~/a", f"--model={model}", *flags)
+        assert (report["prompt"], report["model"]) == ("~/a", name)
+        assert report["file"] == str(cli / "a.png")
+    assert str(cli / "shapes") in cli("inspect", "~/shapes").stdout
+
+
 def test_a_default_name_replaces_no_file(cli, quick):
     cli("generate", "a", *quick)
     cli("generate", *quick, "--size", "auto", "--", "--b")

@@ -24,11 +24,10 @@ const char *setting_from_environment(const char *name)
 static const char *place(struct pool *pool, const char *variable, const char *usual,
                          const char *below)
 {
-    const char *value = setting_from_environment(variable), *home = getenv("HOME");
+    const char *value = setting_from_environment(variable);
 
     if (value)
-        return home && text_starts_with(value, "~/") ? pool_printf(pool, "%s%s", home, value + 1)
-                                                     : value;
+        return text_expand_home(pool, value);
     return usual ? pool_printf(pool, "%s%s", usual, below) : NULL;
 }
 
