@@ -39,6 +39,26 @@ static const char *plain_value(const struct cell *cell, char plain[32])
     return plain;
 }
 
+static enum status check_one_size(const struct row *row, struct error *err)
+{
+    const char *size = row_value(row, "size");
+    struct bulkhead_request whole, sides;
+
+    if (!size)
+        return ST_OK;
+    request_init(&whole);
+    TRY(request_set(&whole, "size", size, err));
+    sides = whole;
+    for (const char *const *side = (const char *[]){ "width", "height", NULL }; *side; side++) {
+        if (row_value(row, *side))
+            TRY(request_set(&sides, *side, row_value(row, *side), err));
+    }
+    if (sides.sampling.width != whole.sampling.width ||
+        sides.sampling.height != whole.sampling.height)
+        return fail(err, ST_INVALID, "size is %s, but width or height says otherwise", size);
+    return ST_OK;
+}
+
 static enum status row_settings(const struct row *row, const struct batch_defaults *defaults,
                                 struct bulkhead_request *out, struct error *err)
 {
@@ -52,6 +72,7 @@ static enum status row_settings(const struct row *row, const struct batch_defaul
         if (request_has_setting(cell->name))
             TRY(request_set(out, cell->name, plain_value(cell, plain), err));
     }
+    TRY(check_one_size(row, err));
     return out->prompt ? ST_OK : fail(err, ST_INVALID, "there is no prompt");
 }
 

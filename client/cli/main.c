@@ -58,6 +58,7 @@ int main(int argc, char **argv)
     struct pool pool = { 0 };
     struct error err = { 0 };
 
+    terminal_open();
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_BAD_INPUT;

@@ -1,5 +1,6 @@
 #include "client/cli/terminal.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -28,6 +29,14 @@ static int wake_fd = -1;
         va_end(args);                                                                              \
         text_make_printable(line);                                                                 \
     } while (0)
+
+void terminal_open(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", O_RDWR); /* takes the lowest free number */
+    }
+}
 
 void say(const char *format, ...)
 {

@@ -5,6 +5,9 @@
 
 #include "base/error.h"
 
+/* Fill any standard stream that was closed, lest a file take its number and be printed into. */
+void terminal_open(void);
+
 /* Each prints one line, in which nobody's text can drive the terminal. */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));  /* "bulkhead: ", stderr */
 void show(const char *format, ...) __attribute__((format(printf, 1, 2))); /* stdout */

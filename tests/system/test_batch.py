@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import random
 import re
 import shutil
@@ -186,6 +187,19 @@ def test_a_bad_row_is_named_by_its_line_and_the_others_render(cli, batch):
         (2, "two\nlines"),
         (10, "last"),
     ]
+
+
+def test_a_size_that_disagrees_with_the_sides_is_refused(cli, batch):
+    result = batch("a.csv", "prompt,size,width,height\na,32x64,64,32\nb,32x64,32,64\n", code=1)
+    assert "line 2: size is 32x64" in result.stderr
+    assert [(each["width"], each["height"]) for each in manifest(cli)] == [(32, 64)]
+
+
+def test_a_closed_output_leaves_the_manifest_alone(cli, server):
+    (cli / "a.txt").write_text("a\nb\n")
+    words = ["batch", "a.txt", "-o", "out", "--connect", server.endpoint]
+    cli.finish(cli.start(*words, preexec_fn=lambda: os.closerange(0, 3)))
+    assert prompts(cli) == ["a", "b"]
 
 
 def test_bad_json_and_a_servers_refusal_cost_one_row_each(cli, batch):
