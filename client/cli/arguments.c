@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/size.h"
 #include "base/text.h"
@@ -29,10 +30,13 @@ static struct option find_option(const struct command *command, const char *word
 static enum status read_option(const struct command *command, int count, char **words, int *at,
                                struct pool *pool, struct given *out, struct error *err)
 {
-    const char *word = strcmp(words[*at], "-o") == 0 ? "--output" : words[*at];
-    const char *equals = strchr(word, '=');
-    struct option option = find_option(command, word, &out->for_server);
+    const char *word = words[*at], *equals = strchr(word, '=');
+    bool is_output = strcmp(word, "-o") == 0 || text_starts_with(word, "-o=");
+    struct option option = find_option(command, is_output ? "--output" : word, &out->for_server);
 
+    if (!option.name && command->operand && strcasecmp(word + 2, command->operand) == 0)
+        return fail(err, ST_INVALID, "%s takes its %s alone, without %s", command->name,
+                    command->operand, word);
     if (!option.name)
         return fail(err, ST_INVALID, "%s has no option %.60s; see `bulkhead %s --help`",
                     command->name, words[*at], command->name);
@@ -57,7 +61,9 @@ enum status arguments_read(const struct command *command, int count, char **word
         return fail_no_memory(err);
     for (int at = 0; at < count && !out->help; at++) {
         const char *word = words[at];
-        bool is_option = !options_ended && word[0] == '-' && word[1] && word[1] != ' ';
+        /* No option's name has a space, so "-5 degrees" is a prompt. */
+        bool is_option =
+            !options_ended && word[0] == '-' && word[1] && word[strcspn(word, " =")] != ' ';
 
         if (is_option && strcmp(word, "--") == 0)
             options_ended = true;
@@ -68,6 +74,8 @@ enum status arguments_read(const struct command *command, int count, char **word
         else if (!command->operand)
             return fail(err, ST_INVALID, "%s takes only options, not \"%.60s\"", command->name,
                         word);
+        else if (out->operand && word[0] == '-' && options_ended)
+            return fail(err, ST_INVALID, "put %.60s before \"--\", which ends the options", word);
         else if (out->operand)
             return fail(err, ST_INVALID,
                         "%s takes one %s, but \"%.60s\" is a second; put quotes around spaces",

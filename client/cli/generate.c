@@ -55,6 +55,18 @@ static enum status name_new_files(struct generation *generation, struct pool *po
     }
 }
 
+/* A private server would load them all, and render with the first. */
+static enum status check_one_model(const struct arguments *arguments, struct error *err)
+{
+    size_t count = 0;
+
+    for (size_t i = 0; i < arguments->count; i++)
+        count += strcmp(arguments->given[i].name, "--model") == 0;
+    if (count > 1 && !link_is_remote(arguments))
+        return fail(err, ST_INVALID, "generate takes one --model, not %zu", count);
+    return ST_OK;
+}
+
 static enum status prepare(const struct arguments *arguments, struct generation *generation,
                            struct error *err)
 {
@@ -64,6 +76,7 @@ static enum status prepare(const struct arguments *arguments, struct generation 
     TRY(picture_request(arguments, &generation->request, err));
     TRY(request_set(&generation->request, "prompt", arguments->operand, err));
     TRY(request_check(&generation->request, err));
+    TRY(check_one_model(arguments, err));
     TRY(picture_quality(arguments, &generation->quality, err));
     TRY(argument_number(arguments, "--count", 1, MOST_PICTURES, &generation->count, err));
     TRY(farm_check_options(arguments, err));

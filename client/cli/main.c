@@ -64,6 +64,10 @@ int main(int argc, char **argv)
         return EXIT_BAD_INPUT;
     }
     farm_hide_secrets(argv);
+    if (argc == 3 && strcmp(argv[1], "help") == 0) {
+        argv[1] = argv[2];
+        argv[2] = (char *)"--help";
+    }
     if (strcmp(argv[1], "serve") == 0)
         return command_serve(argc - 1, argv + 1);
     signal(SIGCHLD, SIG_DFL); /* if it came to us ignored, no child's end could be seen */

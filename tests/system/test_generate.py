@@ -93,6 +93,12 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(cli):
     assert str(cli / "shapes") in cli("inspect", "~/shapes").stdout
 
 
+@pytest.mark.parametrize("prompt", ["-5 degrees, snow", "--- a pear ---", "- a = b"])
+def test_a_prompt_may_start_with_a_dash(cli, quick, prompt):
+    (report,) = cli.json("generate", prompt, *quick, "--negative=a blur", "-o=a b.png")
+    assert (report["prompt"], report["negative"], report["file"]) == (prompt, "a blur", "a b.png")
+
+
 def test_a_default_name_replaces_no_file(cli, quick):
     cli("generate", "a", *quick)
     cli("generate", *quick, "--size", "auto", "--", "--b")
@@ -125,6 +131,9 @@ def test_a_default_name_replaces_no_file(cli, quick):
         (["a", "--connect", "nowhere"], "ipc://"),
         (["a", "--connect", "ipc://none", "--dit", "d.gguf"], "--dit"),
         ([], "PROMPT"),
+        (["--prompt", "a pear"], "without --prompt"),
+        (["--", "a", "--steps", 1], "put --steps before"),
+        (["a", "--model", "demo", "--model", DEMO], "one --model"),
     ],
 )
 def test_bad_input_gets_one_sentence_before_any_work(cli, words, cause):
@@ -256,6 +265,7 @@ def test_help_and_version(cli):
     for name in COMMANDS:
         assert f"\n  {name} " in overview
         assert cli(name, "--help").stdout.startswith(f"Usage: bulkhead {name}")
+        assert cli("help", name).stdout == cli(name, "--help").stdout
     assert re.fullmatch(r"bulkhead \d+\.\d+\.\d+\n", cli("--version").stdout)
     assert "draw" in cli.refusal("draw")
     assert "Usage" in cli(code=2).stderr
