@@ -14,7 +14,7 @@ enum { EXIT_BROKE_DOWN = 1, EXIT_BAD_INPUT = 2 };
 
 static enum status print_json(json_t *report, struct error *err)
 {
-    bool printed = json_dumpf(report, stdout, JSON_INDENT(2)) == 0 && puts("") >= 0;
+    bool printed = json_dumpf(report, stdout, 0) == 0 && puts("") >= 0;
 
     json_decref(report);
     return printed ? ST_OK : fail(err, ST_IO, "cannot write the report");

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "base/size.h"
@@ -55,7 +56,7 @@ static const struct option flags[] = {
 static int choice(const char *word, const char *const *words)
 {
     for (int i = 0; words[i]; i++)
-        if (strcmp(word, words[i]) == 0)
+        if (strcasecmp(word, words[i]) == 0)
             return i;
     return -1;
 }

@@ -4,7 +4,20 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/hub/hub.h"
+#include "client/lib/request.h"
 #include "client/orchestrator/process.h"
+
+/* Read as `generate` reads it. "0x0" leaves the size to the model. */
+static enum status plain_size(const char *typed, struct pool *pool, const char **out,
+                              struct error *err)
+{
+    struct bulkhead_request request;
+
+    request_init(&request);
+    TRY(request_set(&request, "size", typed, err));
+    *out = pool_printf(pool, "%ux%u", request.sampling.width, request.sampling.height);
+    return *out ? ST_OK : fail_no_memory(err);
+}
 
 static enum status inspect(const struct arguments *arguments, struct error *err)
 {
@@ -20,7 +33,9 @@ static enum status inspect(const struct arguments *arguments, struct error *err)
     for (size_t i = 0; i < arguments->count; i++) {
         const struct given *given = &arguments->given[i];
         words[count++] = given->name;
-        if (strcmp(given->name, "--json") != 0)
+        if (strcmp(given->name, "--size") == 0)
+            TRY(plain_size(given->value, arguments->pool, &words[count++], err));
+        else if (strcmp(given->name, "--json") != 0)
             TRY(hub_resolve(given->value, arguments->pool, &words[count++], err));
     }
     execv(words[0], (char *const *)words);

@@ -1,10 +1,13 @@
 #include "client/cli/lone_vae.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <zmq.h>
 
 #include "base/clock.h"
+#include "base/size.h"
 #include "base/text.h"
 #include "client/cli/hub/hub.h"
 #include "client/cli/terminal.h"
@@ -158,17 +161,29 @@ static enum status start_on_first_card(struct lone_vae *vae, struct error *err)
     return status;
 }
 
+/* As a worker spells it. NULL if memory runs out. */
+static const char *device_name(const char *typed, struct pool *pool)
+{
+    char *name = pool_printf(pool, "%s%s", typed, strcasecmp(typed, "cuda") == 0 ? ":0" : "");
+
+    for (char *at = name; at && *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    return name;
+}
+
 enum status lone_vae_open(const struct arguments *arguments, struct lone_vae *vae,
                           struct error *err)
 {
     const char *model = argument(arguments, "--model"), *vram = argument(arguments, "--vram");
     const char *device = argument(arguments, "--device");
-    bool chosen = device && strcmp(device, "auto") != 0;
+    bool chosen = device && strcasecmp(device, "auto") != 0;
 
-    *vae = (struct lone_vae){ .arguments = arguments, .device = chosen ? device : "cuda:0" };
+    *vae = (struct lone_vae){ .arguments = arguments };
+    if (!(vae->device = device_name(chosen ? device : "cuda", &vae->pool)))
+        return fail_no_memory(err);
     if (!model)
         return fail(err, ST_INVALID, "--model is needed, to name the autoencoder");
-    if (vram && (!text_to_bytes(vram, &vae->grant_bytes) || !vae->grant_bytes))
+    if (vram && (!text_to_bytes(vram, &vae->grant_bytes) || vae->grant_bytes < MIB))
         return fail(err, ST_INVALID, "--vram must be a size such as 8G, not \"%.60s\"", vram);
     TRY(hub_resolve(model, &vae->pool, &vae->model, err));
     interruption_catch();

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -107,7 +108,8 @@ static enum status spawn(struct links *links, size_t worker, const char *endpoin
     if (options->model_paths[place->model])
         command_add(&command, "--model", options->model_paths[place->model]);
     /* A CPU has no fp8, and the last resort must not decline. */
-    if (precision && !(place->role != ROLE_PRIMARY && place->card < 0 && !strcmp(precision, "fp8")))
+    if (precision &&
+        !(place->role != ROLE_PRIMARY && place->card < 0 && !strcasecmp(precision, "fp8")))
         command_add(&command, "--precision", precision);
     command_pass_on(&command, options, FLAG_WORKERS | FLAG_MODEL_PART);
     if (place->card >= 0 &&

@@ -244,5 +244,21 @@ def test_decode_turns_to_the_cpu_when_the_card_is_missing(cli):
     )
 
 
+def test_decode_takes_flags_as_generate_does(cli):
+    save_file({"x": np.zeros((16, 2, 2), "f4")}, cli / "a.safetensors")
+    words = ["decode", "a.safetensors", "--model", "demo", "-o", "a.png"]
+    (report,) = cli.json(*words, "--device", "CPU", "--precision", "F32")
+    assert report["device"] == "cpu" and report["warnings"] == []
+    cli(*words, "--device", "cuda")
+    assert "8G" in cli.refusal(*words, "--vram", 8)
+
+
+@pytest.mark.parametrize(("size", "sides"), [("64*32", (64, 32)), ("auto", (256, 256))])
+def test_inspect_takes_a_size_as_generate_does(cli, size, sides):
+    (report,) = cli.json("inspect", "demo", "--size", size)
+    assert (report["width"], report["height"]) == sides
+    assert "1008x608" in cli.refusal("inspect", "demo", "--size", "1000x600")
+
+
 def test_inspect_reports_on_a_model(cli):
     assert "ZImageTransformer2DModel" in cli("inspect", "demo", "--size", "64x64").stdout
