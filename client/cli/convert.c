@@ -107,7 +107,11 @@ static enum status encode_picture(struct conversion *c, struct error *err)
     Bulkhead__EncodeImage work = BULKHEAD__ENCODE_IMAGE__INIT;
     struct announcement picture;
     const Bulkhead__Done *done;
+    enum image_format format;
 
+    if (image_format_of(c->output, &format, err) == ST_OK)
+        return fail(err, ST_INVALID, "%s is a picture's name; a latent goes to a .safetensors file",
+                    c->output);
     TRY(argument_number(c->arguments, "--seed", 0, UINT64_MAX, &work.seed, err));
     if (argument(c->arguments, "--seed"))
         work.optional_seed_case = BULKHEAD__ENCODE_IMAGE__OPTIONAL_SEED_SEED;

@@ -199,6 +199,12 @@ def test_a_picture_survives_encode_and_decode(cli):
     assert psnr_db(cli.pixels("out.png")[:, :70], np.asarray(picture)) > 20
 
 
+def test_a_latent_never_replaces_a_picture(cli):
+    gradient(32, 32).save(cli / "in.png")
+    assert ".safetensors" in cli.refusal("encode", "in.png", *VAE, "-o", "in.png")
+    assert np.array_equal(cli.pixels("in.png"), gradient(32, 32))
+
+
 def test_a_latent_may_be_saved_in_several_ways(cli):
     latent = np.random.default_rng(0).integers(-8, 8, (16, 4, 6)).astype("f4") / 4
     pictures = set()
