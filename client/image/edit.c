@@ -210,6 +210,20 @@ enum status image_check_mask(const struct image *image, const struct image *mask
     return ST_OK;
 }
 
+/* Strokes on a new layer, whose painter may mean the strokes rather than the rest. */
+static bool is_white_on_transparent(const struct image *mask)
+{
+    bool has_white = false;
+
+    for (size_t i = 0; mask->channels == 4 && i < pixel_count(mask); i++) {
+        const uint8_t *pixel = mask->pixels + 4 * i;
+        if (pixel[3] >= 128 && MIN(pixel[0], MIN(pixel[1], pixel[2])) < 240)
+            return false;
+        has_white |= pixel[3] >= 128;
+    }
+    return has_white && image_has_alpha_below(mask, 128);
+}
+
 static enum status fit(const struct image *image, const struct image *mask, uint32_t width,
                        uint32_t height, struct fitted *out, struct error *err)
 {
@@ -222,6 +236,9 @@ static enum status fit(const struct image *image, const struct image *mask, uint
     TRY(fit_size(out, width, height, err));
     if (mask && !memchr(out->mask.pixels, 255, image_bytes(&out->mask)))
         NOTE(out, "the mask has no white or transparent pixel, so nothing is repainted");
+    else if (mask && is_white_on_transparent(mask))
+        NOTE(out, "the mask's transparent parts are repainted, not its white; for the reverse, "
+                  "put it on black");
     return ST_OK;
 }
 

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 SIDE_MULTIPLE = 16
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by channels
 THRESHOLD = bytes(128) + b"\xff" * 128
+WHITE_ON_TRANSPARENT = (
+    "the mask's transparent parts are repainted, not its white; for the reverse, put it on black"
+)
 
 
 def reframe(picture: Pixels, width: int, height: int) -> Pixels:
@@ -49,6 +52,11 @@ def _from_buffer(source: Any, what: str) -> Pixels:
     return Pixels(width=width, height=height, channels=channels, data=data)
 
 
+def _is_white_where_opaque(picture: PIL.Image.Image) -> bool:
+    counts = picture.histogram(picture.getchannel("A").point(list(THRESHOLD)))  # 256 a channel
+    return any(counts) and not any(any(counts[start : start + 240]) for start in (0, 256, 512))
+
+
 def _from_pillow(picture: PIL.Image.Image, channels: int, notes: list[str]) -> Pixels:
     import PIL.Image
     import PIL.ImageOps
@@ -60,6 +68,8 @@ def _from_pillow(picture: PIL.Image.Image, channels: int, notes: list[str]) -> P
     alpha = picture.getchannel("A")
     if channels == 1:
         by_alpha = any(alpha.histogram()[:128])
+        if by_alpha and _is_white_where_opaque(picture):
+            notes.append(WHITE_ON_TRANSPARENT)
         picture = PIL.ImageOps.invert(alpha) if by_alpha else picture.convert("L")
     else:
         if any(alpha.histogram()[:255]):
