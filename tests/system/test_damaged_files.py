@@ -154,6 +154,7 @@ def zipped_pickle(path):
         (lambda path: path.touch(), "is empty"),
         (os.mkfifo, "not a regular file"),
         (lambda path: None, "No such file"),
+        (lambda path: write_safetensors(path, {"a.lora_A.weight": np.ones(1, "f4")}), "--lora"),
         (
             lambda path: write_safetensors(path, {"unet.w": np.ones(1, "f4")}),
             "unknown architecture",

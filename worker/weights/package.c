@@ -1,5 +1,6 @@
 /* Where each part of a model comes from: a pipeline's folder, a part's own folder, a file with one
  * or several parts, or nowhere but a random generator. */
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -209,6 +210,14 @@ static enum status open_folder(struct package *package, struct error *err)
     return fail(err, err->status, "there is no model_index.json, and %s", err->text);
 }
 
+static bool file_is_adapter(const struct weight_file *file)
+{
+    for (size_t i = 0; i < file->tensors.count; i++)
+        if (fnmatch("*.@(lora|lokr)[._]*", file->tensors.items[i]->matrix.name, FNM_EXTMATCH) == 0)
+            return true;
+    return false;
+}
+
 static enum status open_model(struct package *package, struct error *err)
 {
     if (text_starts_with(package->model, RANDOM_PREFIX)) {
@@ -229,6 +238,9 @@ static enum status open_model(struct package *package, struct error *err)
         known |= file_holds(&package->file, kind);
     if (known)
         return ST_OK;
+    if (file_is_adapter(&package->file))
+        return fail(err, ST_INVALID, "%s is an adapter, not a model; give it to --lora",
+                    package->model);
     return fail(err, ST_INVALID,
                 "%s has an unknown architecture: it holds no part of Z-Image, Lumina 2 or "
                 "Qwen-Image, and no supported autoencoder",
