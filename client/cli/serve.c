@@ -36,10 +36,12 @@ int command_serve(int argc, char **argv)
         return EXIT_FAILURE;
 
     enum status status = serve_options_parse(argc, argv, hub_resolve, &options, &err);
+    /* A download that failed may work at the next start, so a supervisor should try again. */
+    bool may_pass = status != ST_OK && status != ST_INVALID && !private_server;
     if (status == ST_OK)
         status = server_run(&options, &err);
     pool_release(&options.pool);
     if (status != ST_OK && err.text[0])
         log_line(LOG_LEVEL_ERROR, 0, "%s", err.text);
-    return status == ST_OK ? EXIT_SUCCESS : EXIT_REFUSED;
+    return status == ST_OK ? EXIT_SUCCESS : may_pass ? EXIT_FAILURE : EXIT_REFUSED;
 }

@@ -154,7 +154,8 @@ static enum status add_model(struct serve_options *options, char *name, const ch
 static enum status read_model(struct serve_options *options, const char *text,
                               model_resolver *resolve, struct error *err)
 {
-    const char *equals = access(text, F_OK) == 0 ? NULL : strchr(text, '=');
+    bool is_whole = access(text, F_OK) == 0 || strstr(text, "://"); /* its "=" names nothing */
+    const char *equals = is_whole ? NULL : strchr(text, '=');
     struct pool *pool = &options->pool;
     const char *model = text_expand_home(pool, equals ? equals + 1 : text), *path;
 

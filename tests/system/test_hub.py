@@ -156,6 +156,19 @@ def test_what_cannot_be_pulled_is_explained(cli, hub):
     assert pull(cli, f"{NAME}/a Q8.gguf").read_bytes() == b"8"
 
 
+def test_a_name_as_a_browser_shows_it(cli, hub):
+    assert pull(cli, f"{NAME}/vae/") == pull(cli, f"{NAME}/") / "vae"
+    address = f"{hub.urls['hub']}/{NAME}/resolve/main/{WEIGHTS}?download=true"
+    assert "OWNER/REPOSITORY" in cli.refusal("pull", address)
+    assert "OWNER/REPOSITORY" in cli.refusal("generate", "a", "--model", address)
+
+
+def test_a_servers_exit_code_tells_whether_to_try_again(cli, hub):
+    assert "does not exist" in cli.refusal("serve", "--model", "owner/other", code=2)
+    hub.close()
+    assert "connection" in cli.refusal("serve", "--model", NAME, code=1)
+
+
 def test_a_path_through_a_local_folder_is_never_a_hub_name(cli, hub):
     (cli / "owner").mkdir()
     assert NAME in cli.refusal("inspect", NAME) and hub.requests == []

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "client/cli/hub/cache.h"
 #include "client/cli/terminal.h"
 
@@ -167,6 +168,25 @@ static enum status obtain(struct pull *pull, bool refresh, struct pool *pool, co
     return download(pull, path, err);
 }
 
+/* As a shell completes a folder, or a browser shows one, with a slash at its end. */
+static bool read_name(const char *text, struct pool *pool, struct hub_name *out)
+{
+    const char *bare =
+        pool_printf(pool, "%.*s", (int)strlen(text) - text_ends_with(text, "/"), text);
+
+    return bare && hub_name_read(bare, pool, out);
+}
+
+static enum status refuse_web_address(const char *text, struct error *err)
+{
+    if (!text_starts_with(text, "https://") && !text_starts_with(text, "http://"))
+        return ST_OK;
+    return fail(err, ST_INVALID,
+                "%.200s is a web address; give the hub's name for it, as OWNER/REPOSITORY, or "
+                "OWNER/REPOSITORY/PATH for one file",
+                text);
+}
+
 enum status hub_resolve(const char *model, struct pool *pool, const char **path, struct error *err)
 {
     const char *first_part = pool_printf(pool, "%.*s", (int)strcspn(model, "/"), model);
@@ -175,7 +195,8 @@ enum status hub_resolve(const char *model, struct pool *pool, const char **path,
     *path = model;
     if (!first_part)
         return fail_no_memory(err);
-    if (access(first_part, F_OK) == 0 || !hub_name_read(model, pool, &pull.name))
+    TRY(refuse_web_address(model, err));
+    if (access(first_part, F_OK) == 0 || !read_name(model, pool, &pull.name))
         return ST_OK;
     if (obtain(&pull, false, pool, path, err) != ST_OK)
         return fail(err, err->status, "%s is no local path, and cannot be pulled: %s", model,
@@ -187,7 +208,8 @@ enum status hub_pull(const char *name, struct pool *pool, const char **path, str
 {
     struct pull pull = { 0 };
 
-    if (!hub_name_read(name, pool, &pull.name))
+    TRY(refuse_web_address(name, err));
+    if (!read_name(name, pool, &pull.name))
         return fail(err, ST_INVALID, "\"%.200s\" is no hub name, such as Tongyi-MAI/Z-Image-Turbo",
                     name);
     if (obtain(&pull, true, pool, path, err) != ST_OK)
