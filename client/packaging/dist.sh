@@ -5,7 +5,7 @@ folder=$2
 rm -rf "$folder" "$folder.tar.gz"
 # A unit needs one fixed place; it names the one that the manual suggests.
 "$(dirname "$0")/install.sh" "$1" "$folder" ""
-sed -i 's|^ExecStart=|&/opt/bulkhead|' "$folder/lib/systemd/system/bulkhead.service"
+sed -i 's|^ExecStart="|&/opt/bulkhead|' "$folder/lib/systemd/system/bulkhead.service"
 each_binary() {
     find "$folder" -type f \( -path '*/bin/bulkhead*' -o -path '*/libexec/bulkhead*' \
         -o -name 'libbulkhead.so*' \) -exec "$@" {} +

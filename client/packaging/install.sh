@@ -2,9 +2,19 @@
 # install.sh BUILD DESTDIR PREFIX: copy a finished build into place.
 set -eu
 umask 022
+
+# Only bash expands the tilde in PREFIX=~/.local, and the unit needs an absolute path.
+absolute() {
+    case $1 in
+    "" | /*) printf '%s' "$1" ;;
+    "~" | "~/"*) printf '%s' "$HOME${1#?}" ;;
+    *) printf '%s' "$PWD/$1" ;;
+    esac
+}
+
 build=$1
-prefix=$3
-root=$2$3
+prefix=$(absolute "$3")
+root=$(absolute "$2")$prefix
 here=$(dirname "$0")
 
 install -D -m 755 -t "$root/bin" "$build"/bin/bulkhead*
@@ -26,4 +36,6 @@ mkdir -p "$root/share/doc/bulkhead"
 cp -R --no-preserve=mode docs "$root/share/doc/bulkhead"
 
 mkdir -p "$root/lib/systemd/system"
-sed "s|@PREFIX@|$prefix|" "$here/bulkhead.service.in" >"$root/lib/systemd/system/bulkhead.service"
+# The specifier sign of systemd is escaped, then what sed would interpret.
+escaped=$(printf '%s' "$prefix" | sed 's/%/%%/g; s/[\\&|]/\\&/g')
+sed "s|@PREFIX@|$escaped|" "$here/bulkhead.service.in" >"$root/lib/systemd/system/bulkhead.service"

@@ -61,7 +61,16 @@ def assert_renders_the_demo(cli, top):
 def test_an_installation_renders_the_demo(cli, prefix):
     assert_renders_the_demo(cli, prefix)
     unit = (prefix / "lib/systemd/system/bulkhead.service").read_text()
-    assert "Type=notify" in unit and "ExecStart=/opt/pictures/bin/bulkhead serve" in unit
+    assert "Type=notify" in unit and 'ExecStart="/opt/pictures/bin/bulkhead" serve' in unit
+
+
+def test_a_prefix_may_have_a_tilde_and_spaces(build, tmp_path):
+    environment = {**os.environ, "HOME": str(tmp_path)}
+    output_of("client/packaging/install.sh", build, "", "~/R&D tools", cwd=ROOT, env=environment)
+    unit = (tmp_path / "R&D tools/lib/systemd/system/bulkhead.service").read_text()
+    program = shlex.split(re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1])[0]
+    assert program == str(tmp_path / "R&D tools/bin/bulkhead")
+    assert output_of(program, "--version").startswith("bulkhead ")
 
 
 def test_the_archive_renders_the_demo_with_its_own_libraries(cli, build, tmp_path):
@@ -70,6 +79,9 @@ def test_the_archive_renders_the_demo_with_its_own_libraries(cli, build, tmp_pat
     output_of("tar", "-xf", tmp_path / "made/bulkhead.tar.gz", cwd=tmp_path / "another place")
     top = tmp_path / "another place/bulkhead"
     assert_renders_the_demo(cli, top)
+    assert (
+        '"/opt/bulkhead/bin/bulkhead"' in (top / "lib/systemd/system/bulkhead.service").read_text()
+    )
     binaries = [*top.glob("bin/*"), *top.glob("libexec/*"), top / "lib/libbulkhead.so"]
     found = re.findall(r"(\S+)\.so\S* => (.*) \(", output_of("ldd", *binaries))
     hosts = {name for name, path in found if not path.startswith(str(top))}
