@@ -6,7 +6,7 @@
 #
 #   apt install ruby ruby-ffi-rzmq ruby-google-protobuf protobuf-compiler
 #   protoc --ruby_out=/tmp proto/stage.proto
-#   ruby -I/tmp client/examples/orchestrator.rb --seed 7 "a red circle" circle.ppm
+#   PATH=build/bin:$PATH ruby -I/tmp client/examples/orchestrator.rb --seed 7 "a red circle" circle.ppm
 
 require 'ffi-rzmq'
 require 'optparse'

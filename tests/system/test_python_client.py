@@ -137,6 +137,8 @@ def test_images_and_masks_are_read_as_the_command_line_reads_them(client, cli, i
     ("settings", "cause"),
     [
         ({"width": 33}, "multiple"),
+        ({"height": None}, "together"),
+        ({"negative": ["a", "b"]}, "one string"),
         ({"steps": 0}, "steps cannot be 0"),
         ({"seed": -1}, "seed cannot be -1"),
         ({"guidance": "high"}, "guidance cannot be 'high'"),
@@ -157,6 +159,20 @@ def test_images_and_masks_are_read_as_the_command_line_reads_them(client, cli, i
 def test_a_wrong_setting_is_named(client, settings, cause):
     with pytest.raises(bulkhead.Invalid, match=cause):
         client.generate("x", **SMALL | settings)
+
+
+def test_an_adapters_scale_may_follow_a_colon(client):
+    image = client.generate("x", **SMALL, model="z-image", loras="z-image:0.5")
+    assert image.settings["loras"] == [("z-image", 0.5)]
+
+
+def test_a_worker_that_cannot_be_asked_is_invalid():
+    with pytest.raises(bulkhead.Invalid, match="ipc:///path"):
+        bulkhead.Worker("/nowhere/socket")
+    worker = bulkhead.Worker("ipc:///nowhere/socket")
+    worker.close()
+    with pytest.raises(bulkhead.Invalid, match="closed"):
+        worker.describe()
 
 
 def test_a_misspelt_keyword_or_endpoint_is_refused(client):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, TypedDict
 
@@ -37,12 +38,20 @@ class Settings(TypedDict, total=False):
     profile: bool | None
 
 
+def _name_and_scale(lora: str | os.PathLike[str]) -> tuple[str, float]:
+    """From NAME or NAME:SCALE, as on the command line."""
+    scaled = re.fullmatch(r"(.+):([-+.,0-9eE]+)", os.fspath(lora))
+    return (scaled[1], float(scaled[2])) if scaled else (os.fspath(lora), 1)
+
+
 def _loras(given: Any) -> list[tuple[str, float]]:
     if isinstance(given, Mapping):
         given = given.items()
     elif isinstance(given, str | os.PathLike):
         given = [given]
-    pairs = [(each, 1) if isinstance(each, str | os.PathLike) else each for each in given]
+    pairs = [
+        _name_and_scale(each) if isinstance(each, str | os.PathLike) else each for each in given
+    ]
     return [(os.fspath(name), scale) for name, scale in pairs]
 
 
@@ -59,7 +68,9 @@ def _set(job: pb.Job, name: str, value: Any) -> None:
     if name in ("width", "height", "steps", "deadline_s") and not value > 0:
         raise ValueError("it must be above 0")
     if name in ("prompt", "negative"):
-        setattr(job, name, str.encode(value))
+        if not isinstance(value, str):
+            raise TypeError("it must be one string")
+        setattr(job, name, value.encode())
     elif name == "loras":
         for lora, scale in _loras(value):
             job.adapters.add(name=_checked(lora), scale=_checked(scale))
@@ -93,6 +104,8 @@ class Request:
             self._start_from(image, mask)
         elif mask is not None or "strength" in given:
             raise Invalid("a mask or a strength needs an image to start from")
+        elif ("width" in given) != ("height" in given):
+            raise Invalid("width and height must be given together")
 
     def _start_from(self, image: object, mask: object) -> None:
         fitted, sampling = fit(image, mask), self.job.sampling

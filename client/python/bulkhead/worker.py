@@ -58,7 +58,13 @@ class Worker:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.RECONNECT_IVL, 10)
-        self._socket.connect(endpoint)
+        try:
+            self._socket.connect(endpoint)
+        except zmq.ZMQError:
+            self._socket.close()
+            raise Invalid(
+                f"{endpoint!r} is no endpoint; write one as ipc:///path/to/socket"
+            ) from None
 
     @classmethod
     def start(
@@ -153,6 +159,8 @@ class Worker:
             self._abandoned.pop().unlink()
 
     def _send(self, request: pb.StageRequest) -> None:
+        if self._socket.closed:
+            raise Invalid("the worker is closed")
         self._job += 1
         request.version, request.job = _VERSION, self._job
         frame = request.SerializeToString()
