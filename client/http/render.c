@@ -182,7 +182,7 @@ enum status render_next(struct exchange *exchange, struct news *out)
     double until_ms = clock_ms() + QUIET_MS;
 
     *out = (struct news){ .kind = NEWS_NONE };
-    while (clock_ms() < until_ms) {
+    for (int left_ms; (left_ms = (int)(until_ms - clock_ms())) > 0;) {
         bool open = false, unsent = false;
 
         for (unsigned i = 0; i < render->order.count; i++) {
@@ -201,7 +201,7 @@ enum status render_next(struct exchange *exchange, struct news *out)
             out->kind = NEWS_END;
             return ST_OK;
         }
-        TRY(wait_for_event(exchange, unsent ? RESUBMIT_MS : QUIET_MS));
+        TRY(wait_for_event(exchange, unsent ? RESUBMIT_MS : left_ms));
     }
     return ST_OK;
 }
