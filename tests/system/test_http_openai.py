@@ -1,17 +1,24 @@
 """The official `openai` package, unchanged, against the demo model and against scripted faults."""
 
 import io
+import json
+import re
+import subprocess
 import urllib.request
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
+from PIL import Image
 
 from gateway import Gateway, Reply, as_file, picture_of, pixels_of
 from serving import Server, wait_for
 from training.recognise import recognise
 
+ROOT = Path(__file__).resolve().parents[2]
+DATA = ROOT / "tests/data"
 PROMPT = "a red circle on a blue background"
 GREEN = np.full((256, 256, 3), (20, 160, 60), np.uint8)
 
@@ -93,7 +100,7 @@ def test_the_extra_fields_reach_the_model(client):
 
 
 def test_guidance_of_zero_is_not_the_default(build):
-    with Gateway(partial(Server, build), "--model", "tests/data/models/lumina2") as gateway:
+    with Gateway(partial(Server, build), "--model", DATA / "models/lumina2") as gateway:
         client = gateway.openai()
         (absent,), (zero,) = draw(client), draw(client, guidance_scale=0)
     assert absent.bulkhead["guidance"] > 1 and zero.bulkhead["guidance"] == 0
@@ -169,13 +176,30 @@ def test_what_is_not_supported_is_refused_before_rendering(client, demo):
     assert demo.server.status().totals.jobs_done == done
 
 
+def test_an_upload_far_past_the_limit_gets_its_answer(client):
+    with pytest.raises(openai.APIStatusError, match="64 MiB") as refusal:
+        client.images.edit(prompt=PROMPT, image=bytes(80 << 20))
+    assert refusal.value.status_code == 413
+
+
+def test_the_manuals_examples_run(demo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual = (ROOT / "docs/http.md").read_text().replace(":8080", f":{demo.port}")
+    _, program, commands = re.findall(r"```(?:sh|python)\n(.*?)```", manual, re.DOTALL)[:3]
+    exec(program, {})
+    assert str(recognise(np.asarray(Image.open("circle.png")))[0]) == PROMPT
+    printed = subprocess.check_output(["sh", "-ec", commands], text=True)
+    urls = [json.loads(line)["data"][0]["url"] for line in printed.splitlines()]
+    assert [demo.ask(url.removeprefix(demo.url)).status for url in urls] == [200, 200]
+
+
 def test_a_cut_prompt_is_warned_of(client):
     (image,) = client.images.generate(prompt="green tile, " * 900, size="64x64").data
     assert "512" in image.bulkhead["warnings"][0]
 
 
 def test_a_lora_is_named_in_any_peers_way(build):
-    flags = ["--model", "tests/data/models/z-image", "--lora-dir", "tests/data/loras"]
+    flags = ["--model", DATA / "models/z-image", "--lora-dir", DATA / "loras"]
     with Gateway(partial(Server, build), *flags) as gateway:
         client = gateway.openai()
         ways = [

@@ -113,7 +113,6 @@ def test_a_closed_connection_cancels_its_jobs(mock, stream):
 
 
 def test_abandoned_requests_leave_nothing_behind(mock):
-    """The sanitized run also finds any byte that they leak."""
     mock.on("dit", "hold", seed=1, step=2)
     with Gateway(mock.serve) as gateway:
         assert gateway.generate(seed=2).status == 200

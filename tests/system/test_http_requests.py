@@ -217,6 +217,7 @@ def test_a_bad_upload_gets_its_cause(gateway, nothing_is_rendered):
     empty = ('name="mask"; filename="mask.png"', "")
     assert "empty" in gateway.edit(empty, image=PNG).refusal(400, "mask")
     assert "UTF-8" in gateway.edit(image=PNG, prompt=b"\xff").refusal(400, "prompt")
+    assert "262144" in gateway.edit(image=PNG, user="x" * (256 * 1024 + 1)).refusal(400, "user")
     assert "128 fields" in gateway.edit(*[('name="a[]"', 1)] * 128).refusal(400)
     assert "67108864" in gateway.edit(image=blank_png(8192, 8193)).refusal(413, "image")
     form = as_form(prompt="a pear", image=PNG)
