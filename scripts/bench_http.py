@@ -1,0 +1,169 @@
+"""The HTTP gateway with the demo model: overload, callers who leave, and the time that it adds.
+
+Needs only the standard library. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import base64
+import http.client
+import itertools
+import json
+import socket
+import statistics
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from timing.serving import TIMEOUT_S, Json, Server, Work, serving
+
+ADDED_MS = 5
+GROWTH_MIB = 4  # still counts as level
+SLOW_BYTES, SLOW_PAUSE_S = 4096, 0.125
+PROMPT = "a red circle on a blue background"
+
+
+def connect(port: int, slow: bool = False) -> http.client.HTTPConnection:
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.sock = socket.socket()
+    connection.sock.settimeout(TIMEOUT_S)
+    connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if slow:  # or the kernel would take the whole reply on the reader's behalf
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SLOW_BYTES)
+    connection.sock.connect(("127.0.0.1", port))
+    return connection
+
+
+def post(connection: http.client.HTTPConnection, **fields: object) -> http.client.HTTPResponse:
+    body = json.dumps({"prompt": PROMPT, **fields}).encode()
+    connection.request("POST", "/v1/images/generations", body)
+    return connection.getresponse()
+
+
+def picture_in(body: bytes, streamed: bool) -> Json:
+    entry = json.loads(body.rpartition(b"\ndata: ")[2]) if streamed else json.loads(body)["data"][0]
+    if not base64.b64decode(entry["b64_json"]).endswith(b"IEND\xaeB`\x82"):
+        raise ValueError("the PNG is not whole")
+    return entry
+
+
+def measure_added_time(port: int, size: str, streamed: bool, count: int) -> bool:
+    """From the request's first byte to the reply's last, less the job and the encoding."""
+    connection = connect(port)
+    added, encoding = [], []
+    for seed in range(count + 1):
+        started = time.perf_counter()
+        body = post(connection, size=size, seed=seed, stream=streamed, num_inference_steps=1).read()
+        ms = 1000 * (time.perf_counter() - started)
+        report = picture_in(body, streamed)["bulkhead"]
+        if seed:  # the first makes the size's plans
+            added.append(ms - report["total_ms"] - report["encode_ms"])
+            encoding.append(report["encode_ms"])
+    connection.close()
+    median, high = statistics.median(added), statistics.quantiles(added, n=20)[-1]
+    print(
+        f"{size} {'stream' if streamed else 'JSON'}, {count} requests: adds {median:.2f} ms "
+        f"(95th percentile {high:.2f}) to {statistics.median(encoding):.1f} ms of encoding"
+    )
+    return median <= ADDED_MS
+
+
+def keep_asking(port: int, number: int, until: float) -> Counter[str]:
+    """Every other client streams, and every other pair reads slowly."""
+    streamed, slow = bool(number % 2), bool(number // 2 % 2)
+    connection = connect(port, slow)
+    ends: Counter[str] = Counter()
+    try:
+        while time.monotonic() < until:
+            reply = post(connection, stream=streamed, partial_images=1)
+            pieces = []
+            while piece := reply.read(SLOW_BYTES):
+                pieces.append(piece)
+                time.sleep(SLOW_PAUSE_S * slow)
+            if reply.status == 200:
+                picture_in(b"".join(pieces), streamed)
+            ends[str(reply.status)] += 1
+            time.sleep(float(reply.headers.get("Retry-After", 0)))
+    except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
+        ends[repr(error)] += 1
+    connection.close()
+    return ends
+
+
+def gateway_folder(server: Server) -> Path:
+    pid = server.process.pid
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    folders = (Path("/proc") / child for child in children)
+    return next(each for each in folders if (each / "comm").read_text() == "bulkhead-http\n")
+
+
+def resident_mib(process: Path) -> float:
+    return int((process / "status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
+
+
+def measure_load(port: int, gateway: Path, clients: int, seconds: int) -> bool:
+    before, memory = resident_mib(gateway), []
+    until = time.monotonic() + seconds
+    with ThreadPoolExecutor(clients) as pool:
+        results = [pool.submit(keep_asking, port, number, until) for number in range(clients)]
+        while time.monotonic() < until:
+            time.sleep(0.25)
+            memory.append(resident_mib(gateway))
+    ends = sum((result.result() for result in results), Counter[str]())
+    third = len(memory) // 3
+    peaks = [max(memory[:third]), max(memory[third:-third]), max(memory[-third:])]
+    time.sleep(6)  # the gateway returns free memory every 5 s
+    print(f"{clients} clients for {seconds} s, by status: {dict(ends)}")
+    print(
+        f"resident MiB: {before:.1f} before; peaks of {', '.join(f'{p:.1f}' for p in peaks)} in "
+        f"each third; {resident_mib(gateway):.1f} after"
+    )
+    return ends.keys() <= {"200", "429"} and ends["200"] > 0 and peaks[2] <= peaks[1] + GROWTH_MIB
+
+
+def abandon(port: int) -> None:
+    connection = connect(port)
+    body = json.dumps({"prompt": PROMPT, "num_inference_steps": 40}).encode()
+    connection.request("POST", "/v1/images/generations", body)
+    time.sleep(0.1)
+    connection.close()
+
+
+def measure_abandoning(port: int, gateway: Path, server: Server) -> bool:
+    memory, descriptors = [], []
+    for _ in range(4):
+        with ThreadPoolExecutor(25) as pool:
+            list(pool.map(abandon, [port] * 500))
+        server.await_status(lambda status: not status["queued"] + status["running"])
+        memory.append(round(resident_mib(gateway), 1))
+        descriptors.append(len(list((gateway / "fd").iterdir())))
+    print(f"after each 500 abandoned requests: {memory} MiB, {descriptors} descriptors")
+    return memory[-1] <= memory[0] + GROWTH_MIB and descriptors[-1] <= descriptors[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--queue", default="128", help="below --clients, so that some are refused")
+    options = parser.parse_args()
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    work = Work(options.programs, model="demo", device=options.device)
+    with serving(work, "--http", str(port), "--queue", options.queue, "--threads", "1") as server:
+        gateway = gateway_folder(server)
+        met = [measure_load(port, gateway, options.clients, options.seconds)]
+        met.append(measure_abandoning(port, gateway, server))
+        sizes = {"256x256": 200, "1024x1024": 20}
+        for size, streamed in itertools.product(sizes, (False, True)):
+            met.append(measure_added_time(port, size, streamed, sizes[size]))
+    print("every target was met" if all(met) else "a target was missed")
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
