@@ -143,6 +143,7 @@ def image_seeds(scratch):
 def list_seeds(scratch):
     yield b'Title\r\nPrompt;Size;seed;lora\r\n"a ""pear""\n";64x64;5;ink:0.5\r\n;;\r\nb;auto'
     yield b'{"prompt": "a", "seed": 18446744073709551615, "loras": [{"name": "b"}], "shift": 1.5}'
+    yield b'[\n  {\n    "prompt": "a \\" }",\n    "lora": ["b"]\n  },\n  "c", null\n]'
     yield "prompt\tsteps\né\t4\n".encode("utf-16")
 
 
