@@ -217,10 +217,13 @@ def test_someone_elses_worker_serves_a_stage_and_may_come_and_go(build, mock, tm
     command += ["--model", mock.folder, "--bind", endpoint]
     with mock.serve("--device", "cuda:0", "--worker", f"vae@{endpoint}", ready=False) as server:
         client = server.connect()
-        for _ in range(2):
-            id = client.submit()
+        early = client.submit()
+        for id in early, None:
             with subprocess.Popen(command) as worker:
                 try:
-                    assert client.wait(id).attempts("vae")[-1].pid == worker.pid
+                    # Once a worker has been lost, jobs are refused until the next is known.
+                    wait_for(lambda: server.workers("vae", pid=worker.pid), "the worker")
+                    result = client.wait(id or client.submit())
+                    assert result.attempts("vae")[-1].pid == worker.pid
                 finally:
                     worker.kill()
