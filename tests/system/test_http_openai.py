@@ -231,9 +231,11 @@ def test_a_job_that_kills_workers_is_not_sent_again(mock):
 
 
 def test_a_failure_in_a_stream_is_raised(mock):
+    mock.on("dit", "hold", step=1)
     mock.on("vae", "invalid")
     with Gateway(mock.serve) as gateway:
         stream = gateway.openai().images.generate(prompt=PROMPT, stream=True)
+        mock.release()
         with pytest.raises(openai.APIError, match="told to refuse"):
             list(stream)
         gateway.wait_until_clean()

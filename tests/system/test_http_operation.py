@@ -102,7 +102,7 @@ def test_no_text_of_a_caller_reaches_the_log_or_the_metrics(mock, flags):
 def test_a_closed_connection_cancels_its_jobs(mock, stream):
     mock.on("dit", "hold", seed=1, step=2)
     with Gateway(mock.serve) as gateway:
-        with gateway.start(seed=1, n=3, stream=stream):
+        with gateway.start(seed=[1, 1, 1], n=3, stream=stream):
             gateway.wait_for_jobs(3)
             wait_for(lambda: mock.calls(stage="dit"))
         gateway.wait_until_clean()
@@ -141,7 +141,7 @@ def test_killing_the_gateway_harms_no_other_clients_job(mock):
         with gateway.start():
             gateway.wait_for_jobs(3)
             os.kill(gateway.pid, signal.SIGKILL)
-            client.until(lambda: client.status().recent[-1].ended, "its job to be cancelled")
+            wait_for(lambda: any(each.count for each in client.status().totals.jobs_failed))
         mock.release()
         for result in (client.wait(running), client.wait(waiting)):
             assert result.pixels == undisturbed and result.route("dit") == ["cpu done"]
@@ -173,7 +173,7 @@ def test_connections_past_the_limit_are_told_so(mock):
 
 def test_a_caller_that_stalls_is_dropped_but_not_one_that_waits(mock):
     mock.on("dit", "hold", seed=1, step=1)
-    with Gateway(mock.serve, "--http-idle", 1) as gateway:
+    with Gateway(mock.serve, "--http-idle", 2) as gateway:
         with gateway.start(prompt="x" * 100000, n=10, seed=2) as unread:  # 4 MB of reply
             wait_for(lambda: gateway.server.status().totals.jobs_done == 10)
             waiting = gateway.start(seed=1)
