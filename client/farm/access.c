@@ -1,5 +1,6 @@
 /* From the flags to a connection: URLs, credentials and TLS. */
 #include <ctype.h>
+#include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -47,12 +48,19 @@ void farm_hide_secrets(char **argv)
     }
 }
 
+static char *trim(char *text)
+{
+    for (size_t end = strlen(text); end && isspace((unsigned char)text[end - 1]);)
+        text[--end] = '\0';
+    return text + strspn(text, " \t\r\n");
+}
+
 /* Ends the first URL and returns the next, or NULL. A comma may also be part of a password. */
 static char *cut_url(char *urls)
 {
     for (char *comma = urls; (comma = strchr(comma, ',')); comma++) {
         char *next = comma + 1 + strspn(comma + 1, " ");
-        if (scheme_length(next)) {
+        if (scheme_length(next) || !strchr(next, '@')) {
             *comma = '\0';
             return next;
         }
@@ -89,6 +97,7 @@ static enum status set_servers(struct farm *farm, char *urls, bool *secure, stru
 
     for (char *url = urls, *next; url; url = next) {
         next = cut_url(url);
+        url = trim(url);
         int scheme = scheme_length(url);
         const char *at = strrchr(url, '@'), *address = at ? at + 1 : url + scheme;
         size_t used = strlen(farm->address);
@@ -111,13 +120,7 @@ static enum status set_servers(struct farm *farm, char *urls, bool *secure, stru
 
 static enum status set_secret(struct farm *farm, const char *path, char *text, struct error *err)
 {
-    size_t end = strlen(text);
-
-    while (end && isspace((unsigned char)text[end - 1]))
-        text[--end] = '\0';
-    if (text_starts_with(text, "\xef\xbb\xbf"))
-        text += 3;
-    text += strspn(text, " \t\r\n");
+    text = trim(text_starts_with(text, "\xef\xbb\xbf") ? text + 3 : text);
     /* libnats puts them between JSON's quotes as they are. */
     if (!*text || strpbrk(text, "\r\n\"\\"))
         return fail(err, ST_INVALID,
@@ -215,6 +218,13 @@ enum status farm_connect(struct farm *farm, struct error *err)
 
     if (!farm->connection)
         result = natsConnection_Connect(&farm->connection, farm->options);
+    /* Under TLS 1.3 a server rejects a client only after the client's handshake has ended. */
+    if (result == NATS_PROTOCOL_ERROR || result == NATS_IO_ERROR ||
+        result == NATS_CONNECTION_CLOSED)
+        return fail(err, ST_GONE,
+                    "%s hung up or is no NATS server; one that verifies its clients needs a "
+                    "--farm-cert that it trusts",
+                    farm->address);
     if (result == NATS_OK && !farm->jetstream)
         result = natsConnection_JetStream(&farm->jetstream, farm->connection, &options);
     return farm_result(farm, result, 0, err);
@@ -232,6 +242,8 @@ void farm_close(struct farm *farm)
     if (farm->options) {
         natsOptions_Destroy(farm->options);
         nats_CloseAndWait(1000); /* its threads must not meet OpenSSL's clean-up at exit */
+        /* At exit, libnats 3.4 and OpenSSL would both free this list. */
+        sk_SSL_COMP_free(SSL_COMP_set0_compression_methods(NULL));
     }
     *farm = (struct farm){ 0 };
 }

@@ -1,6 +1,6 @@
 # The farm: what the agent and the commands share, and the agent.
 FARM := $(BUILD)/ar/farm.a
-FARM_LIBS := -lnats -lcrypto
+FARM_LIBS := -lnats -lssl -lcrypto
 $(FARM): $(call objects,client/farm)
 
 CLI_LIBS += $(FARM_LIBS)

@@ -55,7 +55,8 @@ enum status stream_describe(struct farm *farm, const char *name, const char *sub
     for (*info = NULL;; nats_Sleep(ELECTION_PAUSE_MS)) {
         TRY(farm_check_link(farm, err));
         result = js_GetStreamInfo(info, farm->jetstream, name, &options, &code);
-        if ((result != NATS_TIMEOUT && code != JSClusterNotAvailErr) || clock_ms() > until_ms)
+        bool unanswered = result == NATS_TIMEOUT || code == JSClusterNotAvailErr;
+        if (!unanswered || clock_ms() > until_ms || farm_result(farm, result, code, err) != ST_GONE)
             break;
     }
     if (code == JSStreamNotFoundErr)
