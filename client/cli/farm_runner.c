@@ -33,7 +33,8 @@ struct run {
     struct ticket *ticket;
     struct work *work;
     struct survey survey;
-    json_t *models; /* each that has our jobs: whether it was said to have no host */
+    json_t *models;   /* each that has our jobs: whether it was said to have no host */
+    json_t *meanings; /* a name, an alias or "": its model */
     bool in_outage;
 
     struct entry *entries, *open;
@@ -116,24 +117,37 @@ static enum status refuse_model(const struct survey *survey, const char *model, 
                 list);
 }
 
-/* A farm that has models refuses another name, which is most likely mistyped. */
-static enum status queue_job(struct run *run, struct error *err)
+/* *model is NULL if the farm has models but not this one, which is then most likely mistyped. A
+ * name keeps its meaning for the run, whatever hosts come and go. */
+static enum status choose_model(struct run *run, const char *name, const char **model,
+                                struct error *err)
 {
-    const char *model = run->job->model, *id = run->entry->id.text;
-    const struct queue_state *queue = survey_find(&run->survey, model);
-    bool found = false;
+    const struct queue_state *queue = survey_find(&run->survey, name);
     int64_t hold_ms;
 
+    *model = json_string_value(json_object_get(run->meanings, name));
+    if (*model || (!queue && (run->survey.queue_count || !*name)))
+        return ST_OK;
+    if (!queue)
+        TRY(queue_prepare(&run->farm, name, &(struct farm_policy){ 0 }, &hold_ms, err));
+    *model = queue ? queue->model : name;
+    if (json_object_set_new_nocheck(run->meanings, name, json_string_nocheck(*model)) != 0)
+        return fail_no_memory(err);
+    return ST_OK;
+}
+
+static enum status queue_job(struct run *run, struct error *err)
+{
+    const char *model, *id = run->entry->id.text;
+    bool found = false;
+
+    TRY(choose_model(run, run->job->model, &model, err));
     if (run->may_be_known)
         TRY(find_job(run, id, &found, err));
     if (found)
         return ST_OK;
-    if (queue)
-        model = queue->model;
-    else if (run->survey.queue_count || !*model)
-        return refuse_model(&run->survey, model, err);
-    else if (!json_object_get(run->models, model))
-        TRY(queue_prepare(&run->farm, model, &(struct farm_policy){ 0 }, &hold_ms, err));
+    if (!model)
+        return refuse_model(&run->survey, run->job->model, err);
     TRY(note_model(run, model, err));
     return job_put(&run->farm, model, id, run->job, err);
 }
@@ -403,15 +417,18 @@ enum status farm_run_work(const struct arguments *arguments, struct ticket *tick
                        .ticket = ticket,
                        .work = work,
                        .models = json_object(),
+                       .meanings = json_object(),
                        .entries = calloc(work->count, sizeof *run.entries),
                        .began_ms = clock_ms() };
-    enum status status =
-        run.models && run.entries ? queue_and_collect(&run, arguments, err) : fail_no_memory(err);
+    enum status status = run.models && run.meanings && run.entries
+                             ? queue_and_collect(&run, arguments, err)
+                             : fail_no_memory(err);
 
     progress_clear();
     farm_close(&run.farm);
     pool_release(&run.survey.pool);
     json_decref(run.models);
+    json_decref(run.meanings);
     free(run.entries);
     return status;
 }

@@ -240,6 +240,18 @@ def test_a_host_without_the_flags_leaves_the_farms_settings(mock, nats):
             assert nats.queue()["config"]["max_ack_pending"] > 1_000_000
 
 
+def test_purging_a_models_subject_cancels_its_jobs(mock, nats):
+    with mock.serve("--farm", nats.url) as host:
+        joined(host)
+    nats.submit("cancelled")
+    nats.submit("kept", "unserved")
+    nats.api(f"STREAM.PURGE.{JOBS}", {"filter": "bulkhead.jobs.mock.*"})
+    nats.submit("later")
+    with mock.serve("--farm", nats.url):
+        assert nats.result("later").png and len(mock.calls(stage="dit")) == 1
+    assert list(nats.subjects(JOBS)) == ["bulkhead.jobs.unserved.kept"]
+
+
 def test_one_host_starts_no_agent_and_opens_no_network_socket(demo_server):
     assert demo_server.connect().generate(width=32, height=32, steps=1).pixels
     pid = demo_server.process.pid

@@ -8,6 +8,7 @@ import pytest
 
 from bulkhead import job_pb2
 from farming import (
+    INPUTS,
     JOBS,
     RESULTS,
     STREAMS,
@@ -129,6 +130,7 @@ def test_a_job_out_of_deliveries_gets_a_stored_failure(cli, mock, nats):
     mock.on("dit", "hold", seed=13, step=1)
     flags = ["--farm", nats.url, *HASTY, "--farm-deliveries", 2]
     submitter = cli.start("generate", "a", "--seed", 13, "--model", "mock", "--farm", nats.url)
+    assert "no host serves" in submitter.stderr.readline()
     for tries in (1, 2):
         with mock.serve(*flags) as host:
             wait_for(lambda tries=tries: len(mock.calls(stage="dit")) == tries)
@@ -178,15 +180,32 @@ def test_a_server_without_jetstream_is_named(cli, idle_nats):
 
 
 def test_a_waiting_command_queues_again_what_nats_has_lost(cli, mock, nats):
-    submitter = cli.start("generate", "a", "--count", 3, "--model", "mock", "--farm", nats.url)
+    with mock.serve("--farm", nats.url) as host:
+        joined(host)
+    submitter = cli.start("generate", "a", "--count", 3, "--farm", nats.url)
     while "jobs are queued" not in (line := submitter.stderr.readline()):
         assert line
     nats.stop(signal.SIGKILL)
     shutil.rmtree(nats.folder / "store")
     nats.start()
+    wait_for(lambda: nats.api(f"STREAM.INFO.{JOBS}").get("state", {}).get("messages") == 3)
     with mock.serve("--farm", nats.url):
         assert "queueing them again" in cli.finish(submitter).stderr
     assert len(cli.files()) == 3
+
+
+def test_a_full_store_drops_nothing(cli, mock, idle_nats):
+    nats = idle_nats.start("jetstream { max_file_store: 1MB }")
+    with joined(mock.serve("--farm", nats.url)) as host:
+        mock.on("dit", "hold", step=1)
+        nats.submit("patient")
+        wait_for(lambda: mock.calls(stage="dit"))
+        wait_for(lambda: "error" in nats.request("bulkhead.inputs.ballast.0", bytes(100_000)))
+        assert "refused" in cli.refusal("generate", "a pear", "--farm", nats.url, code=1)
+        mock.release()
+        wait_for_log(host, "farm job patient waits")
+        nats.api(f"STREAM.PURGE.{INPUTS}")
+        assert nats.result("patient").deliveries == 1
 
 
 def test_finished_jobs_that_a_killed_server_brings_back_are_swept(mock, nats, tmp_path):
