@@ -124,8 +124,20 @@ static enum status prepare_stream(struct farm *farm, const struct layout *layout
     return farm_result(farm, result, code, err);
 }
 
+enum status streams_check(struct farm *farm, struct error *err)
+{
+    jsStreamInfo *info;
+
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        TRY(stream_describe(farm, layouts[i].name, NULL, &info, err));
+        jsStreamInfo_Destroy(info);
+    }
+    return ST_OK;
+}
+
 enum status streams_prepare(struct farm *farm, const struct farm_policy *policy, struct error *err)
 {
+    TRY(streams_check(farm, err));
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
         TRY(prepare_stream(farm, &layouts[i], policy, err));
     return ST_OK;

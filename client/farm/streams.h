@@ -16,7 +16,10 @@ struct farm_policy {
     uint64_t replicas, keep_s, hold_s;
 };
 
-/* Create the streams that are missing, and bring the others to the policy. */
+/* ST_INVALID if any stream is of a newer version, or is not ours. */
+enum status streams_check(struct farm *farm, struct error *err);
+
+/* Check the streams, create those that are missing, and bring the others to the policy. */
 enum status streams_prepare(struct farm *farm, const struct farm_policy *policy, struct error *err);
 
 /* *info, for jsStreamInfo_Destroy(), is NULL if there is no such stream. It lists the subjects that

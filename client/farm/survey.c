@@ -161,6 +161,7 @@ static enum status fill(struct farm *farm, struct survey *survey, struct error *
 {
     jsStreamInfo *results;
 
+    TRY(streams_check(farm, err));
     TRY(stream_describe(farm, STREAM_RESULTS, NULL, &results, err));
     if (results) {
         survey->replicas = (uint64_t)results->Config->Replicas;

@@ -1,5 +1,6 @@
 """Writes the fuzzers' first inputs: small, valid, and between them reaching every reader."""
 
+import base64
 import json
 import struct
 import sys
@@ -171,9 +172,27 @@ def http_seeds(scratch):
     yield b'multipart/form-data; boundary="x"\n' + body + b"--x--\r\n"
 
 
+def farm_seeds(scratch):
+    farm = DATA.parent / "formats" / "farm-1"
+    yield b"tls://ann:a,b@c@[::1]:1/, NATS://token@127.0.0.1:1,127.0.0.1:2"
+    yield b"Owner=2Fname=2E1"
+    yield (farm / "out" / ".farm-ticket.jsonl").read_bytes()
+    yield from map(
+        base64.b64decode, json.loads((farm / "nats.json").read_text())["messages"].values()
+    )
+
+
 def main(root):
     makers = safetensors_seeds, gguf_seeds, cmf_seeds, adapter_seeds, tokenizer_seeds, wire_seeds
-    for maker in (*makers, image_seeds, list_seeds, latent_seeds, hub_seeds, http_seeds):
+    for maker in (
+        *makers,
+        image_seeds,
+        list_seeds,
+        latent_seeds,
+        hub_seeds,
+        farm_seeds,
+        http_seeds,
+    ):
         folder = root / maker.__name__.removesuffix("_seeds")
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(maker(root / "scratch")):
