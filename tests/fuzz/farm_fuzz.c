@@ -87,6 +87,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct pool pool = { 0 };
 
+    setenv("SSL_CERT_FILE", "/dev/null", 1); /* or else each tls:// reads every root certificate */
     read_urls(as_text(data, size, &pool));
     read_names(as_text(data, size, &pool), &pool);
     read_messages(data, size, &pool);

@@ -12,7 +12,6 @@
 #include "base/text.h"
 #include "tests/mock/mock.h"
 
-#define CARD_BYTES (80 * GIB)
 #define CONTEXT_BYTES (GIB / 2)
 #define LEAST_STREAMING_BYTES (2 * GIB)
 
@@ -23,6 +22,14 @@ static const uint64_t weight_bytes[] = { 0, 8 * GIB, 12 * GIB, GIB };
 static bool on_card(const struct mock *mock)
 {
     return text_starts_with(mock->device, "cuda");
+}
+
+static uint64_t card_bytes(const struct mock *mock)
+{
+    char name[64];
+
+    snprintf(name, sizeof name, "small-%s", mock->device);
+    return (mock_has_file(mock, name) ? 12 : 80) * GIB;
 }
 
 void mock_send(struct mock *mock, Bulkhead__StageReply__BodyCase kind, void *body)
@@ -66,8 +73,8 @@ static void describe(struct mock *mock)
         description.unavailable = &unavailable;
     } else if (on_card(mock)) {
         description.device_name = "Mock card";
-        description.device_total_bytes = CARD_BYTES;
-        description.device_free_bytes = CARD_BYTES - 4 * CONTEXT_BYTES;
+        description.device_total_bytes = card_bytes(mock);
+        description.device_free_bytes = card_bytes(mock) - 4 * CONTEXT_BYTES;
         description.context_bytes = CONTEXT_BYTES;
         description.weight_bytes = weight_bytes[mock->stage];
     }

@@ -4,6 +4,7 @@
  *   rules       one a line: STAGE DEVICE SEED STEP TIMES PER_MILLE ACTION NUMBER
  *   calls       if it exists, each call and trim is appended to it
  *   no-driver   cards cannot be used
+ *   small-cuda:N   that card has 12 GiB, not 80
  *   bad-STAGE   that stage refuses to start
  *   fatal-rehearsals   a worker dies of each
  */

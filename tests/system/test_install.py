@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from farming import joined, processes_of
 from gateway import Gateway, pixels_of
 from serving import TIMEOUT_S, Server, wait_for
 from training.recognise import recognise
@@ -46,7 +47,7 @@ def library_user(prefix, tmp_path_factory):
     return compile_against(prefix, text, tmp_path_factory.mktemp("user") / "library_user")
 
 
-def assert_renders_the_demo(cli, top):
+def assert_renders_the_demo(cli, top, nats):
     cli.program = top / "bin/bulkhead"
     cli("generate", PROMPT, "--size", "128x128", "--seed", 1, "--device", "cpu")
     assert str(recognise(cli.pixels("image.png"))[0]) == PROMPT
@@ -56,10 +57,15 @@ def assert_renders_the_demo(cli, top):
         assert b"<title>Bulkhead" in gateway.ask("/").body
         served = gateway.generate(prompt=PROMPT, size="128x128", seed=1).entry["b64_json"]
     assert str(recognise(pixels_of(served))[0]) == PROMPT
+    with Server(top, "--device", "cpu", "--farm", nats.url) as host:
+        programs = [Path(f"/proc/{pid}/exe").resolve() for pid in processes_of(joined(host))]
+        assert top / "libexec/bulkhead-farm" in programs
+        cli("generate", PROMPT, "--size", "128x128", "--seed", 1, "--farm", nats.url, "-o", "a.png")
+    assert str(recognise(cli.pixels("a.png"))[0]) == PROMPT
 
 
-def test_an_installation_renders_the_demo(cli, prefix):
-    assert_renders_the_demo(cli, prefix)
+def test_an_installation_renders_the_demo(cli, prefix, nats):
+    assert_renders_the_demo(cli, prefix, nats)
     unit = (prefix / "lib/systemd/system/bulkhead.service").read_text()
     assert "Type=notify" in unit and 'ExecStart="/opt/pictures/bin/bulkhead" serve' in unit
 
@@ -73,12 +79,12 @@ def test_a_prefix_may_have_a_tilde_and_spaces(build, tmp_path):
     assert output_of(program, "--version").startswith("bulkhead ")
 
 
-def test_the_archive_renders_the_demo_with_its_own_libraries(cli, build, tmp_path):
+def test_the_archive_renders_the_demo_with_its_own_libraries(cli, build, nats, tmp_path):
     output_of("client/packaging/dist.sh", build, tmp_path / "made/bulkhead", cwd=ROOT)
     (tmp_path / "another place").mkdir()
     output_of("tar", "-xf", tmp_path / "made/bulkhead.tar.gz", cwd=tmp_path / "another place")
     top = tmp_path / "another place/bulkhead"
-    assert_renders_the_demo(cli, top)
+    assert_renders_the_demo(cli, top, nats)
     assert (
         '"/opt/bulkhead/bin/bulkhead"' in (top / "lib/systemd/system/bulkhead.service").read_text()
     )

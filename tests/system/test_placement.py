@@ -129,10 +129,38 @@ def test_jobs_spread_over_cards_and_return_to_their_adapter(mock, tmp_path):
             assert client.generate(adapters=[{"name": name}]).route("dit") == homes[name]
 
 
-def test_failing_card_is_set_aside_and_tried_again(mock):
+def test_cards_of_different_sizes_each_keep_their_own_ceiling(mock):
+    mock.create("small-cuda:1")
+    mock.on("dit", "hold", step=2)
+    with mock.serve("--device", "all") as server:
+        client = server.connect()
+        wait_for(lambda: len(server.workers(state="idle")) == 6)
+        ids = [client.submit(seed=1) for _ in range(2)]
+        wait_for(lambda: len(server.workers("dit", state="busy")) == 2)
+        mock.release()
+        results = [client.wait(id) for id in ids]
+
+        assert results[0].pixels == results[1].pixels
+        streamed = {a.device: "streamed" in a.message for r in results for a in r.attempts("dit")}
+        assert streamed == {"cuda:0": False, "cuda:1": True}
+        large, small = server.status().cards
+        assert small.held_bytes <= small.ceiling_bytes < 12 * GIB < 70 * GIB < large.ceiling_bytes
+
+
+def test_real_cpu_workers_share_the_jobs_and_agree(build):
+    flags = ["--model", MODELS / "z-image", "--device", "cpu,cpu,cpu", "--threads", 1]
+    with Server(build, *flags) as server:
+        client = server.connect()
+        wait_for(lambda: len(server.workers("dit", state="idle")) == 3)
+        results = [client.wait(id) for id in [client.submit(steps=20, **SMALL) for _ in range(6)]]
+        assert len({each.attempts("dit")[0].pid for each in results}) == 3
+        assert len({each.pixels for each in results}) == 1
+
+
+def test_failing_card_is_set_aside_and_tried_again(cli, mock):
     mock.on("dit", "decline", "device_lost", device="cuda:1", step=2)
     with mock.serve("--device", "cuda:0,cuda:1", "--patience", 0.2) as server:
-        client = server.connect()
+        client, status = server.connect(), ["status", "--connect", server.endpoint]
 
         def render_four():
             return [client.wait(id).route("dit")[-1] for id in [client.submit() for _ in range(4)]]
@@ -141,7 +169,7 @@ def test_failing_card_is_set_aside_and_tried_again(mock):
             assert "cuda:1 done" not in render_four()
             return server.status().cards[1].set_aside
 
-        wait_for(is_set_aside)
+        wait_for(lambda: is_set_aside() and ", set aside" in cli(*status).stdout)
         mock.forget_rules()
         wait_for(lambda: "cuda:1 done" in render_four())
         assert not server.status().cards[1].set_aside

@@ -3,16 +3,17 @@
 #include "tests/support/simulator.h"
 #include "tests/support/testing.h"
 
-/* Z-Image-Turbo on an H100, at 1024x1024 and 8 steps. */
+/* Z-Image-Turbo at 1024x1024 and 8 steps, as measured on an H100 with diffusers, its DiT and VAE
+ * compiled. */
 static struct scenario h100(const char *flags, unsigned jobs, unsigned jobs_open)
 {
     return (struct scenario){ .flags = flags,
                               .jobs = jobs,
                               .clients = 1,
                               .jobs_open = jobs_open,
-                              .text_ms = 5,
-                              .step_ms = 90,
-                              .vae_ms = 25,
+                              .text_ms = 45,
+                              .step_ms = 97.5,
+                              .vae_ms = 38.9,
                               .message_ms = 0.3 };
 }
 
@@ -108,9 +109,9 @@ static double delay_of_a_kill_ms(const char *flags)
 static void kill_costs_one_step_with_a_spare_and_one_restart_without(void **state)
 {
     (void)state;
-    assert_in_range(delay_of_a_kill_ms("--device cuda:0 --spare"), 90, 95);
+    assert_in_range(delay_of_a_kill_ms("--device cuda:0 --spare"), 97, 102);
     assert_in_range(delay_of_a_kill_ms("--device cuda:0") - SIMULATED_REAP_MS - SIMULATED_START_MS,
-                    90, 95);
+                    97, 102);
 }
 
 static void cpu_worker_has_a_process_only_while_it_is_needed(void **state)
