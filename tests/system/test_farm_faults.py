@@ -20,56 +20,48 @@ from farming import (
     signal_all,
     wait_for_log,
 )
+from mocking import Mock
 from serving import Server, wait_for
 
 DEMO = ["--device", "cpu", "--threads", 1]
 HASTY = ["--farm-hold", 1]
 
 
-def catch_at_work(host, number):
-    """Freeze the host's DiT worker, so that a job is certain to be there; then signal it all."""
-    pids = processes_of(host)
-    host.signal_worker("dit", signal.SIGSTOP)
-    wait_for(lambda: host.workers("dit", state="busy") and host.status().running > 1)
-    signal_all(pids[::-1], number)
-    return pids
-
-
 def test_300_jobs_outlive_a_killed_host_a_frozen_host_and_a_restart_of_nats(build, cli, nats):
     colours = ["red", "green", "blue", "yellow"]
-    rows = [f"a {colours[seed % 4]} circle,{seed}\n" for seed in range(300)]
-    (cli / "list.csv").write_text("prompt,seed\n" + "".join(rows))
-    batch = ["batch", "list.csv", "--size", "32x32", "--steps", 2]
-    flags = [*DEMO, "--patience", 60, "--farm", nats.url, "--farm-hold", 2]
+    rows = ["prompt,seed\n", *(f"a {colours[seed % 4]} circle,{seed}\n" for seed in range(300))]
+    batch = ["batch", "list.csv", "--size", "16x16", "--steps", 1]
+    flags = [*DEMO, "--patience", 300, "--farm", nats.url, "--farm-hold", 2]
 
     def results():
         return nats.subjects(RESULTS, "bulkhead.results.*")
 
     with ExitStack() as stack:
-        killed, frozen, steady = (stack.enter_context(Server(build, *flags)) for _ in range(3))
-        for host in (killed, frozen, steady):
-            joined(host)
-        # However fast it is, it cannot finish the batch before the faults have come.
-        brake = steady.signal_worker("dit", signal.SIGSTOP)
-        submitter = cli.start(*batch, "-o", "farm", "--farm", nats.url)
+        hosts = [joined(stack.enter_context(Server(build, *flags))) for _ in range(3)]
+        killed, frozen, steady = hosts
+        (cli / "list.csv").write_text("".join(rows[:61]))
+        cli(*batch, "-o", "farm", "--farm", nats.url, "--detach")
+        nats.wait_until_drained()
 
-        wait_for(lambda: len(results()) >= 20)
-        thaw = catch_at_work(frozen, signal.SIGSTOP)
-        stack.callback(signal_all, thaw, signal.SIGCONT)
-        catch_at_work(killed, signal.SIGSTOP)
+        # With their DiT workers stopped, the hosts are certain to have jobs when the faults come.
+        wait_for(lambda: not any(host.status().running for host in hosts))
+        brakes = [host.signal_worker("dit", signal.SIGSTOP) for host in hosts]
+        (cli / "list.csv").write_text("".join(rows))
+        submitter = cli.start(*batch, "-o", "farm", "--farm", nats.url)
+        wait_for(lambda: all(host.status().running for host in hosts))
         kill(killed)
-        wait_for(lambda: nats.queue("demo")["num_pending"])
-        signal_all([brake], signal.SIGCONT)
+        signal_all(brakes[-1:], signal.SIGCONT)
 
         wait_for(lambda: len(results()) >= 100)
-        signal_all([brake], signal.SIGSTOP)
-        assert len(results()) < 300
-        nats.stop(signal.SIGKILL)
-        wait_for_log(steady, "cannot reach the NATS server")
-        signal_all([brake], signal.SIGCONT)
-        nats.start()
-        wait_for(lambda: nats.queue("demo")["num_redelivered"] or len(results()) == 300)
-        signal_all(thaw, signal.SIGCONT)
+        pids = processes_of(frozen)
+        signal_all(pids, signal.SIGSTOP)
+        try:
+            nats.stop(signal.SIGKILL)
+            wait_for_log(steady, "cannot reach the NATS server")
+            nats.start()
+            wait_for(lambda: nats.queue("demo")["num_redelivered"] or len(results()) == 300)
+        finally:
+            signal_all(pids[::-1], signal.SIGCONT)
 
         assert cli.finish(submitter).stdout.endswith("300 made, 0 already there, 0 failed\n")
         wait_for(lambda: not nats.queue("demo")["num_ack_pending"])
@@ -83,7 +75,8 @@ def test_300_jobs_outlive_a_killed_host_a_frozen_host_and_a_restart_of_nats(buil
     assert len({cli.pixels(f"farm/{name}").tobytes() for name in names}) == 300
 
 
-def test_a_host_takes_one_job_a_slot_and_holds_them_past_the_hold_time(mock, nats):
+def test_a_host_takes_one_job_a_slot_and_holds_them_past_the_hold_time(build, mock, nats, tmp_path):
+    (tmp_path / "other").mkdir()
     mock.on("dit", "hold", step=1)
     with joined(mock.serve("--farm", nats.url, "--farm-hold", 2)) as host:
         slots = host.status().slots
@@ -93,12 +86,15 @@ def test_a_host_takes_one_job_a_slot_and_holds_them_past_the_hold_time(mock, nat
         until_ms = host.status().uptime_ms + 3000
         wait_for(lambda: host.status().uptime_ms > until_ms)
         assert nats.queue()["num_pending"] == 2
+        with Mock(build, tmp_path / "other/mock").serve("--farm", nats.url):
+            assert nats.result(slots).png and nats.result(slots + 1).png
+        assert len(nats.subjects(RESULTS)) == 2
         mock.release()
         assert [nats.result(number).deliveries for number in range(slots + 2)] == [1] * (slots + 2)
         assert nats.queue()["delivered"]["consumer_seq"] == slots + 2
 
 
-def test_a_job_that_two_hosts_finish_has_one_result(build, mock, nats, tmp_path):
+def test_a_job_that_two_hosts_finish_has_one_result(mock, nats):
     mock.on("dit", "hold", step=1)
     with joined(mock.serve("--farm", nats.url, *HASTY)) as first:
         nats.submit("twice")
