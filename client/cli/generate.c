@@ -156,8 +156,9 @@ const struct command generate_command = {
     .name = "generate",
     .operand = "PROMPT",
     .summary = "Render a prompt",
-    .details = "With --connect, --model names one of the server's models. Without any --model, a\n"
-               "private server takes the built-in demo, which draws coloured shapes.\n",
+    .details =
+        "With --connect or --farm, --model names a model served there. Without any --model,\n"
+        "a private server takes the built-in demo, which draws coloured shapes.\n",
     .options = { options, picture_options, link_options, farm_options, farm_job_options },
     .serves = true,
     .run = generate,
