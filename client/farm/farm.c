@@ -53,8 +53,11 @@ enum status farm_result(const struct farm *farm, natsStatus result, jsErrCode co
     case NATS_TIMEOUT:
         return fail_unanswered(farm, err);
     case NATS_NO_RESPONDERS:
-        return fail(err, ST_GONE,
-                    "JetStream does not answer at %s; start nats-server with --jetstream", address);
+        return fail(
+            err, ST_GONE,
+            "JetStream does not answer at %s: nats-server lacks --jetstream, or is starting or "
+            "electing a leader",
+            address);
     case NATS_CONNECTION_AUTH_FAILED:
         return fail(err, ST_IO,
                     "the NATS server at %s wants other credentials; give --farm-secret or "

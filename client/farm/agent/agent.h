@@ -13,7 +13,7 @@
 
 enum {
     MOST_SLOTS = 256,
-    LONGEST_PULL_MS = 500,
+    LONGEST_PULL_MS = 250, /* a host that stops waits for this */
     /* A job that is handed back must not go straight to this host's own open pull. */
     HAND_BACK_MS = LONGEST_PULL_MS + 250,
 };
