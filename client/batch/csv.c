@@ -67,17 +67,38 @@ static bool parse_record(struct reader *reader, unsigned char delimiter, enum qu
     return record->ended;
 }
 
-/* A lone column or one between tabs needs no quotes around commas, and is often written with none:
- * there, a pair of quotes that encloses no cell belongs to the prompt. */
-static enum quoting faulty_quoting(struct reader reader, unsigned char delimiter)
+static bool quotes_are_paired(struct reader reader)
 {
     struct piece line = reader_take_line(&reader);
     bool paired = true;
 
     for (size_t i = 0; i < line.length; i++)
         paired ^= line.text[i] == '"';
-    return paired && (delimiter == '\t' || delimiter == NO_DELIMITER) ? QUOTES_ARE_TEXT
-                                                                      : QUOTES_LOOSE;
+    return paired;
+}
+
+/* A line typed by hand, where a pair of quotes that encloses no cell belongs to the prompt. Between
+ * commas, quotes still enclose a cell that holds a comma or no other quote. */
+static bool parse_typed_record(struct reader *reader, unsigned char delimiter,
+                               struct record *record)
+{
+    struct reader start = *reader;
+    bool paired = quotes_are_paired(start);
+
+    if (paired && (delimiter == '\t' || delimiter == NO_DELIMITER))
+        return parse_record(reader, delimiter, QUOTES_ARE_TEXT, record);
+    bool closed = parse_record(reader, delimiter, QUOTES_LOOSE, record);
+    if (!paired)
+        return closed;
+    struct record loose = *record; /* its cells stay in the record's pool */
+    parse_record(&start, delimiter, QUOTES_ARE_TEXT, record);
+    for (size_t i = 0; closed && i < MIN(loose.seen, ROW_MAX_CELLS); i++) {
+        struct piece cell = loose.cells[i];
+        if (loose.seen != record->seen || !cell.length || !memchr(cell.text, '"', cell.length))
+            record->cells[i] = cell;
+    }
+    record->count = closed ? loose.count : record->count;
+    return true;
 }
 
 /* Only a record with faultless quotes may span lines. Else a quote that was left open would
@@ -89,7 +110,7 @@ static enum status read_record(struct reader *reader, unsigned char delimiter,
 
     if (!parse_record(reader, delimiter, QUOTES_STRICT, record)) {
         *reader = start;
-        if (!parse_record(reader, delimiter, faulty_quoting(start, delimiter), record))
+        if (!parse_typed_record(reader, delimiter, record))
             return fail(err, ST_INVALID,
                         "a quote is opened and not closed; write \"\" for one "
                         "inside a quoted cell");

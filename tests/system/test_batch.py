@@ -143,12 +143,23 @@ def test_a_code_page_is_read_once_it_is_named(cli, batch, encoding, prompt):
 
 @pytest.mark.parametrize(
     ("name", "header", "end"),
-    [("a.csv", "prompt\n", "\n"), ("a.tsv", "prompt\tseed\n", "\t1\n"), ("a.txt", "", "\n")],
+    [
+        ("a.csv", "prompt\n", "\n"),
+        ("a.csv", "prompt;seed\n", ";1\n"),
+        ("a.tsv", "prompt\tseed\n", "\t1\n"),
+        ("a.txt", "", "\n"),
+    ],
 )
 def test_prompts_that_look_like_syntax_stay_as_typed(cli, batch, name, header, end):
     texts = ["a screen, prompt, green", '"Big" dog', '"OPEN" above "SHUT"', "{red|blue} car", "[a]"]
     batch(name, header + "".join(text + end for text in texts))
     assert prompts(cli) == texts
+
+
+def test_quotes_typed_by_hand_still_enclose_cells(cli, batch):
+    rows = ['"OPEN" above "SHUT","1"', '"a "big" pear, ripe",2', '"Big" dog,3']
+    batch("a.csv", "\n".join(["prompt,seed", *rows]))
+    assert prompts(cli) == ['"OPEN" above "SHUT"', 'a "big" pear, ripe', '"Big" dog']
 
 
 def test_format_and_type_are_taken_in_any_spelling(cli, batch):
