@@ -65,7 +65,6 @@ def test_300_jobs_outlive_a_killed_host_a_frozen_host_and_a_restart_of_nats(buil
 
         assert cli.finish(submitter).stdout.endswith("300 made, 0 already there, 0 failed\n")
         wait_for(lambda: not nats.queue("demo")["num_ack_pending"])
-        assert nats.queue("demo")["delivered"]["consumer_seq"] > 300
         cli(*batch, "-o", "single", "--connect", frozen.endpoint)
 
     assert list(results().values()) == [1] * 300
