@@ -11,6 +11,7 @@ packages:
 
 test-packages: packages
 	@scripts/install-packages.sh $(TEST_PACKAGES)
+	@scripts/unpack-packages.sh build/tools $(TEST_SERVICES)
 
 BUILD_PACKAGES += gcc libc6-dev pkg-config libzmq3-dev libprotobuf-c-dev protobuf-c-compiler \
                   libjansson-dev libutf8proc-dev

@@ -13,4 +13,5 @@ $(BUILD)/libexec/bulkhead-farm: $(BUILD)/obj/client/farm/agent/main.o \
 
 PROGRAMS += $(BUILD)/libexec/bulkhead-farm
 BUILD_PACKAGES += libnats-dev
-TEST_PACKAGES += nats-server openssl
+TEST_PACKAGES += openssl
+TEST_SERVICES += nats-server

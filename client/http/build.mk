@@ -9,6 +9,7 @@ $(BUILD)/libexec/bulkhead-http: $(BUILD)/obj/client/http/main.o $(HTTP) $(CLIENT
 
 PROGRAMS += $(BUILD)/libexec/bulkhead-http
 BUILD_PACKAGES += libmicrohttpd-dev libssl-dev
-TEST_PACKAGES += chromium curl prometheus
+TEST_PACKAGES += chromium curl
+TEST_SERVICES += prometheus
 UNIT_ARCHIVES += $(HTTP)
 UNIT_LIBS += $(HTTP_LIBS)

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,9 +12,9 @@ from pathlib import Path
 import nats
 
 from bulkhead import job_pb2
-from serving import TIMEOUT_S, wait_for
+from serving import TIMEOUT_S, tool, wait_for
 
-PROGRAM = shutil.which("nats-server") or "/usr/sbin/nats-server"
+PROGRAM = tool("nats-server")
 JOBS, INPUTS, RESULTS, HOSTS = STREAMS = [
     f"BULKHEAD_{name}" for name in ("JOBS", "INPUTS", "RESULTS", "HOSTS")
 ]

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from serving import TIMEOUT_S, is_running, wait_for
+from serving import TIMEOUT_S, is_running, tool, wait_for
 
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
@@ -158,7 +158,8 @@ class Gateway:
 
     def check_metrics(self):
         text = self.ask("/metrics").body
-        check = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True)
+        command = [tool("promtool"), "check", "metrics"]
+        check = subprocess.run(command, input=text, capture_output=True)
         assert check.returncode == 0 and b"bulkhead_ready" in text, check.stdout + check.stderr
         return text.decode()
 

@@ -26,6 +26,12 @@ SHM = Path("/dev/shm")
 STAGES = {"text": stage_pb2.STAGE_TEXT, "dit": stage_pb2.STAGE_DIT, "vae": stage_pb2.STAGE_VAE}
 
 
+def tool(name):
+    """A program that `make test-packages` unpacked, or else the PATH's."""
+    unpacked = Path(__file__).resolve().parents[2] / "build/tools"
+    return next(unpacked.glob(f"usr/*bin/{name}"), name)
+
+
 def wait_for(condition, what="a condition", timeout_s=TIMEOUT_S):
     """Returns the condition's first true value."""
     until = time.monotonic() + timeout_s
