@@ -160,6 +160,15 @@ static enum status keep_watch(struct watch *watch, struct error *err)
     return ST_OK;
 }
 
+/* The reader of libnats 3.4 may use a subscription after delivering to it (nats.c issue 637).
+ * Closing the connection joins that thread, so it comes first. */
+static void unsubscribe(struct agent *agent)
+{
+    natsConnection_Close(agent->farm.connection);
+    for (size_t i = 0; i < agent->queue_count; i++)
+        natsSubscription_Destroy(agent->queues[i].subscription);
+}
+
 enum status agent_run(struct agent *agent, struct error *err)
 {
     struct watch watch = { .agent = agent };
@@ -170,6 +179,7 @@ enum status agent_run(struct agent *agent, struct error *err)
         slots_finish(agent);
     if (watch.report && agent->farm.jetstream)
         host_withdraw(&agent->farm, watch.report->epoch, &ignored); /* or else it expires */
+    unsubscribe(agent);
     pool_release(&watch.pool);
     pool_release(&agent->pool);
     return status;

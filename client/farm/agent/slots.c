@@ -184,6 +184,4 @@ void slots_finish(struct agent *agent)
             pthread_join(slot->thread, NULL);
     }
     stop_holding(agent);
-    for (size_t i = 0; i < agent->queue_count; i++)
-        natsSubscription_Destroy(agent->queues[i].subscription);
 }
