@@ -26,5 +26,7 @@ test-sanitized: test-packages
 test-unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
 
+# The tests mostly wait, so three at once suit even two cores.
+PYTEST_FLAGS ?= -n 3
 test-system: all venv $$(TEST_PROGRAMS)
 	$(PYTHON) -m pytest -q --build=$(BUILD) $(PYTEST_FLAGS)
