@@ -26,7 +26,7 @@ test-sanitized: test-packages
 test-unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
 
-# The tests mostly wait, so three at once suit even two cores.
-PYTEST_FLAGS ?= -n 3
+# The tests mostly wait, so three at once suit even two cores. Under sanitizers they mostly compute.
+PYTEST_FLAGS ?= $(if $(SANITIZE),--timeout 900,-n 3)
 test-system: all venv $$(TEST_PROGRAMS)
 	$(PYTHON) -m pytest -q --build=$(BUILD) $(PYTEST_FLAGS)
