@@ -40,6 +40,7 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         content = hub.files[path]
         etag = f'"{etag_of(path, content)}"' if self.server.name == "hub" else '"the-stores-own"'
+        etag = hub.mirror_etag or etag
         sent = None
         if self.command == "GET" and is_large(path):
             content = hub.spoil(content)
@@ -54,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, path):
         hub = self.server.hub
-        if not is_large(path):
+        if hub.mirror_etag or not is_large(path):
             return self.answer(307, Location=f"/content/{quote(path)}", X_Repo_Commit=hub.commit)
         self.answer(
             302,
@@ -91,6 +92,7 @@ class Hub:
         self.name, self.files, self.commit = name, files, "a" * 40
         self.token = None  # if set, the repository is gated
         self.cuts = []  # for the next downloads of large files: the bytes sent, or 0 to refuse
+        self.mirror_etag = None  # if set, all files have this ETag, and no checksum
         self.ranges = True
         self.spoil = bytes
         self.claimed_bytes = None

@@ -113,6 +113,18 @@ def test_damaged_content_never_enters_the_cache(cli, hub, cache):
     assert pull(cli, f"{NAME}/{WEIGHTS}").read_bytes() == hub.files[WEIGHTS]
 
 
+@pytest.mark.parametrize("etag", ['"5f3a-1b2"', f'"{"c" * 48}"', 'W/"../a b"'])
+def test_a_mirror_with_etags_of_its_own_is_used_with_a_warning(cli, hub, etag):
+    hub.mirror_etag, hub.cuts = etag, [1000]
+    first = cli("pull", NAME)
+    assert "no checksums" in first.stderr
+    pulled = files_of(Path(first.stdout.strip()))
+    assert WEIGHTS in pulled and pulled.items() <= hub.files.items()
+    hub.commit, hub.mirror_etag = "b" * 40, '"changed"'
+    hub.files[WEIGHTS] = hub.files[WEIGHTS][::-1]
+    assert (pull(cli) / WEIGHTS).read_bytes() == hub.files[WEIGHTS]
+
+
 def test_a_model_too_large_for_the_disk_is_not_begun(cli, hub):
     hub.claimed_bytes = 2**60
     assert "free space" in cli.refusal("pull", NAME, code=1) and hub.downloads() == []

@@ -115,10 +115,12 @@ static enum status fetch_files(struct pull *pull, struct error *err)
 {
     struct remote_file *end = pull->files + pull->count;
     uint64_t missing_bytes = 0;
+    bool has_checksums = true;
 
     for (struct remote_file *file = pull->files; file < end; file++) {
         if (hub_describe(&pull->client, file, err) != ST_OK)
             return fail(err, err->status, "%s: %s", file->path, err->text);
+        has_checksums = has_checksums && file->has_checksum;
         pull->total_bytes = size_add(pull->total_bytes, file->bytes);
         missing_bytes = size_add(missing_bytes, cache_missing_bytes(&pull->cache, file));
     }
@@ -126,6 +128,9 @@ static enum status fetch_files(struct pull *pull, struct error *err)
         TRY(cache_check_room(&pull->cache, missing_bytes, err));
         log_line(LOG_LEVEL_INFO, 0, "downloading %s of %s",
                  phrase_of_bytes((double)MAX(missing_bytes, MIB)).text, pull->name.repository);
+        if (!has_checksums)
+            log_line(LOG_LEVEL_WARNING, 0,
+                     "this mirror gives no checksums; only sizes are checked");
     }
     for (pull->current = pull->files; pull->current < end; pull->current++) {
         if (cache_fill(&pull->cache, &pull->client, pull->current, draw, pull, err) != ST_OK)

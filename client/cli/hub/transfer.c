@@ -118,6 +118,31 @@ static bool read_etag(const char *text, char etag[65])
     return (length == 40 || length == 64) && (!text[length] || text[length] == '"');
 }
 
+static void finish_in_hex(EVP_MD_CTX *digest, char hex[65])
+{
+    unsigned char sum[EVP_MAX_MD_SIZE];
+    unsigned length = 0;
+
+    EVP_DigestFinal_ex(digest, sum, &length);
+    for (unsigned i = 0; i < length; i++)
+        snprintf(hex + 2 * i, 3, "%02x", sum[i]);
+}
+
+/* A mirror's own ETag is any text, and two files may have the same one. */
+static enum status name_after_path(struct remote_file *file, const char *etag, struct error *err)
+{
+    EVP_MD_CTX *digest = EVP_MD_CTX_new();
+    bool started = digest && EVP_DigestInit_ex(digest, EVP_sha256(), NULL);
+
+    if (started) {
+        EVP_DigestUpdate(digest, file->path, strlen(file->path) + 1);
+        EVP_DigestUpdate(digest, etag, strlen(etag));
+        finish_in_hex(digest, file->etag);
+    }
+    EVP_MD_CTX_free(digest);
+    return started ? ST_OK : fail(err, ST_IO, "cannot start a checksum");
+}
+
 /* A large file's redirect to its store tells of it in X-Linked headers. */
 enum status hub_describe(struct hub_client *client, struct remote_file *file, struct error *err)
 {
@@ -130,13 +155,16 @@ enum status hub_describe(struct hub_client *client, struct remote_file *file, st
         has_etag = has_etag || read_etag(header(client, "X-Linked-Etag", hop), file->etag);
         has_size = has_size || text_to_u64(header(client, "X-Linked-Size", hop), &file->bytes);
     }
-    if (has_etag && has_size) /* a store may refuse HEAD */
+    if (!has_etag || !has_size) /* a store may refuse HEAD */
+        TRY(status);
+    if (!has_size && !text_to_u64(header(client, "Content-Length", -1), &file->bytes))
+        return fail(err, ST_INVALID, "the hub gives no size for it");
+    const char *etag = header(client, "ETag", -1);
+    file->has_checksum = has_etag || read_etag(etag, file->etag);
+    if (file->has_checksum)
         return ST_OK;
-    TRY(status);
-    if ((has_etag || read_etag(header(client, "ETag", -1), file->etag)) &&
-        (has_size || text_to_u64(header(client, "Content-Length", -1), &file->bytes)))
-        return ST_OK;
-    return fail(err, ST_INVALID, "the hub gives no size or checksum for it");
+    return *etag ? name_after_path(file, etag, err)
+                 : fail(err, ST_INVALID, "the hub gives no ETag for it");
 }
 
 struct download {
@@ -228,13 +256,9 @@ static enum status fetch_all(struct hub_client *client, struct download *downloa
 
 static bool checksum_matches(struct download *download)
 {
-    unsigned char sum[EVP_MAX_MD_SIZE];
-    char hex[2 * EVP_MAX_MD_SIZE + 1] = "";
-    unsigned length = 0;
+    char hex[65] = "";
 
-    EVP_DigestFinal_ex(download->digest, sum, &length);
-    for (unsigned i = 0; i < length; i++)
-        snprintf(hex + 2 * i, 3, "%02x", sum[i]);
+    finish_in_hex(download->digest, hex);
     return strcmp(hex, download->file->etag) == 0;
 }
 
@@ -245,7 +269,7 @@ static enum status fetch_checked(struct hub_client *client, struct download *dow
 
     TRY(keep_only(download, held, err));
     TRY(fetch_all(client, download, err));
-    if (checksum_matches(download))
+    if (!download->file->has_checksum || checksum_matches(download))
         return ST_OK;
     TRY(keep_only(download, 0, err));
     if (held) /* the damage may have been in what an earlier run left */

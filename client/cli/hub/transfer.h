@@ -4,6 +4,7 @@
 
 #include <curl/curl.h>
 #include <jansson.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/error.h"
@@ -22,7 +23,8 @@ enum status hub_get_json(struct hub_client *client, const char *url, json_t **ou
 
 struct remote_file {
     const char *path, *url;
-    char etag[65]; /* in hex: the SHA-256 of the content, or git's SHA-1 of it as a blob */
+    char etag[65];     /* in hex: the SHA-256 of the content, or git's SHA-1 of it as a blob */
+    bool has_checksum; /* if not, `etag` only names this version of this file */
     uint64_t bytes;
 };
 
@@ -32,6 +34,6 @@ enum status hub_describe(struct hub_client *client, struct remote_file *file, st
 typedef void hub_progress(void *user, uint64_t file_bytes);
 
 /* Bring the file at `fd`, which may hold a beginning, to the whole content, and check that against
- * the etag. Content that fails the check is dropped. */
+ * the checksum, if there is one. Content that fails the check is dropped. */
 enum status hub_download(struct hub_client *client, const struct remote_file *file, int fd,
                          hub_progress *progress, void *user, struct error *err);
