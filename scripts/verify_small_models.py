@@ -51,14 +51,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_programs_option(parser)
     parser.add_argument("--device", default=default_device(), help="cpu or cuda:N")
+    parser.add_argument("--stage", nargs="+", choices=("text", "vae"), default=["text", "vae"])
+    parser.add_argument("--precision", nargs="+", choices=("f32", "bf16"), default=["f32", "bf16"])
     parser.add_argument("--qwen3", default="Qwen/Qwen3-0.6B", help="a hub name or a folder")
     parser.add_argument("--vae", default="stabilityai/sd-vae-ft-mse", help="likewise")
     options = parser.parse_args()
     quieten()
-    comparison = Comparison(options.programs, options.device, ["f32", "bf16"])
-    with tempfile.TemporaryDirectory() as folder:
-        compare_text(comparison, fetch(options.qwen3), Path(folder))
-    compare_autoencoder(comparison, fetch(options.vae))
+    comparison = Comparison(options.programs, options.device, options.precision)
+    if "text" in options.stage:
+        with tempfile.TemporaryDirectory() as folder:
+            compare_text(comparison, fetch(options.qwen3), Path(folder))
+    if "vae" in options.stage:
+        compare_autoencoder(comparison, fetch(options.vae))
     sys.exit(0 if comparison.passed else 1)
 
 
