@@ -18,6 +18,9 @@ void text_make_printable(char *text);
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
 
+/* In lower case. `hex` gets 2 * length digits and a NUL. */
+void text_write_hex(const unsigned char *bytes, size_t length, char *hex);
+
 /* The path with $HOME for the "~" of a leading "~/", which a shell leaves as it is after "=" or in
  * quotes. NULL if memory runs out. */
 const char *text_expand_home(struct pool *pool, const char *path);

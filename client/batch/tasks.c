@@ -157,8 +157,7 @@ static void digest_of(const void *bytes, size_t length, char hex[KEY_BYTES])
     unsigned char sum[SHA256_DIGEST_LENGTH];
 
     SHA256(bytes, length, sum);
-    for (size_t i = 0; 2 * i + 1 < KEY_BYTES; i++)
-        snprintf(hex + 2 * i, 3, "%02x", sum[i]);
+    text_write_hex(sum, (KEY_BYTES - 1) / 2, hex);
 }
 
 static enum status add_input(struct planner *planner, const struct row *row, const char *input,

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/text.h"
 #include "client/farm/streams.h"
 #include "client/image/edit.h"
 #include "proto/wire.h"
@@ -25,8 +26,7 @@ struct digest digest_bytes(const void *bytes, size_t length)
     struct digest digest;
 
     SHA256(bytes, length, sum);
-    for (size_t i = 0; i < sizeof sum; i++)
-        snprintf(digest.text + 2 * i, 3, "%02x", sum[i]);
+    text_write_hex(sum, sizeof sum, digest.text);
     return digest;
 }
 

@@ -124,8 +124,7 @@ static void finish_in_hex(EVP_MD_CTX *digest, char hex[65])
     unsigned length = 0;
 
     EVP_DigestFinal_ex(digest, sum, &length);
-    for (unsigned i = 0; i < length; i++)
-        snprintf(hex + 2 * i, 3, "%02x", sum[i]);
+    text_write_hex(sum, length, hex);
 }
 
 /* A mirror's own ETag is any text, and two files may have the same one. */
@@ -256,7 +255,7 @@ static enum status fetch_all(struct hub_client *client, struct download *downloa
 
 static bool checksum_matches(struct download *download)
 {
-    char hex[65] = "";
+    char hex[65];
 
     finish_in_hex(download->digest, hex);
     return strcmp(hex, download->file->etag) == 0;
