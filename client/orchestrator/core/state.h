@@ -90,7 +90,7 @@ struct job {
 
     Bulkhead__Job request; /* a copy, without pixels */
     Bulkhead__Sampling sampling;
-    uint64_t adapters_hash;
+    uint64_t adapters_hash; /* 0 for none, as on a new worker */
     bool guided, has_image, has_mask;
     uint8_t *pixels; /* the image and then the mask, until they are in shared memory */
     uint64_t pixel_bytes, reserved_bytes;

@@ -118,7 +118,6 @@ static bool copy_adapters(struct job *job, const Bulkhead__Job *from)
 {
     Bulkhead__Adapter *copies = pool_alloc(&job->pool, from->n_adapters, sizeof *copies);
 
-    job->adapters_hash = HASH_START;
     job->request.adapters = pool_alloc(&job->pool, from->n_adapters, sizeof *from->adapters);
     if (!copies || !job->request.adapters)
         return false;
