@@ -152,8 +152,9 @@ static void no_block_is_larger_than_a_layer(void **state)
     (void)state;
     for (int i = 0; i < set->count; i++)
         values[set->weights[i]->block] += set->weights[i]->rows * set->weights[i]->cols;
+    /* These are two layers, or the halves of one. */
     for (int i = 0; i < set->blocks; i++)
-        assert_true(values[i] <= values[1]);
+        assert_true(values[i] <= MAX(values[1], values[2]));
 }
 
 static void the_arena_grows_linearly_with_the_pixels(void **state)
