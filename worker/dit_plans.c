@@ -1,5 +1,7 @@
 #include "worker/dit_plans.h"
 
+#include "worker/models/dit.h"
+
 static void record_time(struct plan *p, const void *model, const int *sizes)
 {
     const struct dit *dit = model;
@@ -29,12 +31,15 @@ static void record_forward(struct plan *p, const void *model, const int *sizes)
         dit, p, &(struct dit_shape){ sizes[0], sizes[1], sizes[2], { sizes[3], sizes[4] } });
 }
 
+/* Prompts that pad to one length share a plan. */
 struct recipe forward_recipe(const struct dit *dit, const struct dit_shape *shape)
 {
+    struct dit_rows rows = dit_rows(shape, dit->pad_multiple);
+
     return (struct recipe){
         record_forward,
         dit,
-        { shape->height, shape->width, shape->prompts, shape->tokens[0], shape->tokens[1] },
+        { shape->height, shape->width, shape->prompts, rows.caption[0], rows.caption[1] },
     };
 }
 

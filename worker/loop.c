@@ -112,7 +112,9 @@ static void describe(struct loop *loop, const struct address *to)
     description.precision = precisions[facts.precision];
     description.unavailable = loop->programs.executor ? NULL : &unavailable;
     description.device_total_bytes = facts.total_bytes;
-    description.device_free_bytes = facts.free_bytes;
+    if (facts.total_bytes)
+        description.device_free_bytes =
+            loop->programs.executor->free_bytes(loop->programs.executor);
     description.context_bytes = facts.context_bytes;
     description.weight_bytes = facts.weight_bytes;
     description.parameters = stage_parameters(loop->stage);

@@ -206,10 +206,13 @@ static enum status resume(struct sampler *s, struct error *err)
     return ST_OK;
 }
 
+/* Once, and as late as may be, so that a GPU computes while their pages are reserved. */
 static enum status create_segments(struct sampler *s, struct error *err)
 {
     size_t bytes = s->values * sizeof(float);
 
+    if (s->call->output.bytes)
+        return ST_OK;
     TRY(call_create_output(s->call, bytes, err));
     if (*s->work->checkpoint_segment)
         TRY(slots_create(s->work->checkpoint_segment, bytes * (1 + !!s->work->estimates),
@@ -229,6 +232,7 @@ static enum status swap_halves(struct sampler *s, const struct way *way, int ste
 {
     size_t bytes = s->values * sizeof(float);
 
+    TRY(create_segments(s, err));
     TRY(call_read(s->call, way->forward, FORWARD_OUTPUT, slots_begin(&s->own_half, step + 1), err));
     slots_commit(&s->own_half, step + 1);
     for (;;) {
@@ -309,11 +313,12 @@ static enum status await_step(struct sampler *s, int step, struct error *err)
 }
 
 /* Leave the host's latent as the checkpoint of `done` steps, and say so. */
-static void publish(struct sampler *s, int done)
+static enum status publish(struct sampler *s, int done, struct error *err)
 {
     Bulkhead__Progress progress = BULKHEAD__PROGRESS__INIT;
     struct announcement checkpoint, estimate;
 
+    TRY(create_segments(s, err));
     progress.step = done;
     progress.steps = s->schedule.steps;
     if (done && s->checkpoints.segment.bytes) {
@@ -331,6 +336,7 @@ static void publish(struct sampler *s, int done)
         slots_commit(&s->checkpoints, done);
     }
     s->call->requester->report(s->call->requester, &progress);
+    return ST_OK;
 }
 
 static enum status run_steps(struct sampler *s, struct error *err)
@@ -345,10 +351,10 @@ static enum status run_steps(struct sampler *s, struct error *err)
     for (int step = (int)s->call->done.first_step; step < s->schedule.steps; step++) {
         TRY(call_check(s->call, err));
         if (!overlaps)
-            publish(s, step);
+            TRY(publish(s, step, err));
         TRY(queue_step(s, step, err));
         if (overlaps)
-            publish(s, step);
+            TRY(publish(s, step, err));
         TRY(await_step(s, step, err));
     }
     return ST_OK;
@@ -370,13 +376,10 @@ static enum status sample(struct sampler *s, const struct patch_set *patches, st
     TRY(make_first_latent(s, err));
     if (*s->work->resume_segment)
         TRY(resume(s, err));
-    double segments_ms = clock_ms();
-    TRY(create_segments(s, err));
-    start_ms += clock_ms() - segments_ms;
     TRY(run_steps(s, err));
     call->done.compute_ms = clock_ms() - start_ms;
 
-    publish(s, s->schedule.steps);
+    TRY(publish(s, s->schedule.steps, err));
     floats_transpose(s->latent, s->cells, s->shape[0], call->output.bytes);
     call_announce(call, 0, WIRE_F32, 3, s->shape);
     return ST_OK;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/size.h"
 #include "base/text.h"
 #include "proto/limits.h"
 #include "worker/arrays.h"
@@ -60,7 +61,10 @@ static enum status tokenize(const struct text_stage *text, struct call *call, co
             return fail(err, ST_INVALID, "the tokenizer gives id %d, but the text encoder knows %d",
                         prompt->ids[i], text->encoder->vocabulary);
     prompt->tokens = (int)count;
-    return programs_find(call->programs, recipe_for(text, prompt->tokens), &prompt->plan, err);
+    /* The encoder is causal, so rows of zeros after the prompt change nothing, and they let
+     * lengths share a plan. */
+    int rows = round_up(count, MAX(call->executor->caps.free_rows, 1));
+    return programs_find(call->programs, recipe_for(text, rows), &prompt->plan, err);
 }
 
 static size_t embedding_bytes(const struct text_encoder *encoder, const struct prompt *prompt)

@@ -34,8 +34,7 @@ enum status vae_finish(struct call *call, struct cached *plan, void *output, str
 {
     int32_t non_finite = 0;
 
+    TRY(call->executor->fetch(call->executor, plan->program, VAE_OUTPUT, output, err));
     TRY(call_read(call, plan, VAE_NON_FINITE, &non_finite, err));
-    if (non_finite)
-        return fail(err, ST_NON_FINITE, "the VAE gave a non-finite value");
-    return call_read(call, plan, VAE_OUTPUT, output, err);
+    return non_finite ? fail(err, ST_NON_FINITE, "the VAE gave a non-finite value") : ST_OK;
 }

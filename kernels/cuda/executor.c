@@ -7,6 +7,9 @@
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/rows.h"
 
+/* A product with few rows takes as long as reading its matrix. */
+enum { FREE_ROWS = 32 };
+
 const struct cuda_op *const cuda_ops[OP_COUNT] = {
     [OP_LINEAR] = &linear_op,   [OP_ACT] = &act_op,
     [OP_GLU] = &act_op,         [OP_NORM] = &norm_op,
@@ -46,15 +49,12 @@ static void describe(struct executor *self, struct device_facts *out)
 {
     const struct cuda_executor *cuda = (struct cuda_executor *)self;
     const struct card *card = &cuda->card;
-    size_t free_bytes = 0, total_bytes;
 
-    driver.cuMemGetInfo(&free_bytes, &total_bytes);
     *out = (struct device_facts){
         .precision = card->fp8                    ? PRECISION_FP8
                      : card->activation == DT_F32 ? PRECISION_F32
                                                   : PRECISION_BF16,
         .total_bytes = card->total_bytes,
-        .free_bytes = free_bytes,
         .context_bytes = cuda->context_bytes,
         .held_bytes = cuda_held_bytes(cuda),
     };
@@ -66,6 +66,15 @@ static void describe(struct executor *self, struct device_facts *out)
         if (weight->role == WEIGHT_KERNEL && cuda->store.held[id].form == NO_FORM)
             out->weight_bytes += weight->rows * weight->cols * dtype_bytes(card->activation);
     }
+}
+
+static uint64_t free_bytes(struct executor *self)
+{
+    size_t bytes = 0, total_bytes;
+
+    (void)self;
+    driver.cuMemGetInfo(&bytes, &total_bytes);
+    return bytes;
 }
 
 struct port {
@@ -196,8 +205,10 @@ enum status cuda_executor_open(const struct executor_options *options,
         return err->status;
     }
     cuda->base = (struct executor){
-        .caps = { cuda->card.activation, cuda->card.fp8, &cuda->card, fuses, scratch_bytes },
+        .caps = { cuda->card.activation, cuda->card.fp8, FREE_ROWS, &cuda->card, fuses,
+                  scratch_bytes },
         .describe = describe,
+        .free_bytes = free_bytes,
         .admit = cuda_admit,
         .trim = cuda_trim,
         .compile = cuda_compile,

@@ -28,11 +28,11 @@ struct executor_options {
 
 struct device_facts {
     char name[128];
-    enum precision precision;         /* the one in use */
-    uint64_t total_bytes, free_bytes; /* of the card; 0 on the CPU, as are the next three */
-    uint64_t context_bytes;           /* what trim() cannot give back */
-    uint64_t held_bytes;              /* everything, the context included */
-    uint64_t weight_bytes;            /* were all weights resident */
+    enum precision precision; /* the one in use */
+    uint64_t total_bytes;     /* of the card; 0 on the CPU, as are the next three */
+    uint64_t context_bytes;   /* what trim() cannot give back */
+    uint64_t held_bytes;      /* everything, the context included */
+    uint64_t weight_bytes;    /* were all weights resident */
 };
 
 struct admission {
@@ -51,6 +51,8 @@ struct executor {
     struct caps caps;
 
     void (*describe)(struct executor *self, struct device_facts *out);
+    /* On the card; NULL on the CPU. Unlike describe(), this waits for the driver. */
+    uint64_t (*free_bytes)(struct executor *self);
 
     /* Make room for the plans' arena, ports and weights within the grant, and load the weights.
      * ST_NO_MEMORY gives the grant that would do in need_bytes; ST_UNSUPPORTED names the node.

@@ -74,6 +74,7 @@ struct buffer {
 struct caps {
     enum dtype activation; /* DT_F32 or DT_BF16 */
     bool fp8;              /* products take fp8 operands, unless their weight is sensitive */
+    int free_rows; /* padding to a multiple of this many costs next to nothing; 0 for none */
     const void *context;
     /* Whether to run this OP_LINEAR with its act, glu or rope in the product's epilogue. */
     bool (*fuses)(const void *context, const struct plan *plan, const struct node *linear);

@@ -112,10 +112,11 @@ static void trimming_gives_memory_back_and_changes_no_result(void **state)
         assert_int_equal(stack_digest(&runner, unlimited), expected);
         struct device_facts facts = stack_facts(&runner);
         uint64_t keep = facts.context_bytes + facts.weight_bytes * quarters / 4;
+        uint64_t free_bytes = runner.executor->free_bytes(runner.executor);
         assert_int_equal(runner.executor->trim(runner.executor, keep, &runner.err), ST_OK);
         assert_in_range(stack_facts(&runner).held_bytes, facts.context_bytes, keep);
         if (fake) /* other programs move a real card's figure */
-            assert_true(stack_facts(&runner).free_bytes > facts.free_bytes);
+            assert_true(runner.executor->free_bytes(runner.executor) > free_bytes);
     }
     assert_int_equal(stack_digest(&runner, unlimited), expected);
     stack_close(&runner);

@@ -101,6 +101,7 @@ struct dit {
     int latent_channels, embedding_width, max_tokens;
     int max_side;     /* of the latent, where the positions end */
     int latent_scale; /* pixels along one latent cell */
+    int pad_multiple; /* of a caption's rows, and of an image's */
 
     void (*record_time)(const struct dit *dit, struct plan *p, int steps);
     void (*record_caption)(const struct dit *dit, struct plan *p, int tokens);

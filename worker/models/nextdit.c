@@ -234,6 +234,7 @@ struct dit *nextdit_load(struct loader *l, const struct nextdit_design *design)
         .embedding_width = design->embedding_width,
         .max_tokens = caption_room - caption_room % design->pad_multiple,
         .max_side = 2 * MIN(design->axis_lengths[1], design->axis_lengths[2]),
+        .pad_multiple = design->pad_multiple,
         .record_time = record_time,
         .record_caption = record_caption,
         .record_forward = record_forward,

@@ -268,6 +268,7 @@ struct dit *qwen_image_load(struct loader *l)
                    .terminal = 0.02 },
         /* Together these stay within the reference's 4096 positions. */
         .max_tokens = 1024,
+        .pad_multiple = 1,
         .max_side = 4096,
         .record_time = record_time,
         .record_caption = record_caption,
