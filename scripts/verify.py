@@ -34,6 +34,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--size", nargs=2, type=int, default=(1024, 1024), metavar=("W", "H"))
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1, help="take errors over this many pictures")
     parser.add_argument("--guidance", type=float, help="default: 0 for Z-Image, else 4")
     parser.add_argument("--offload", action="store_true", help="keep PyTorch's weights on the host")
     parser.add_argument("--no-picture", action="store_true", help="leave out `bulkhead generate`")
@@ -47,6 +48,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"{options.model} is not a diffusers folder: it has no model_index.json")
     if any(side <= 0 or side % 16 for side in options.size):
         parser.error("both sides must be multiples of 16")
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
     if "fp8" in options.precision and options.device == "cpu":
         parser.error("fp8 needs a GPU")
     return options
@@ -58,7 +61,9 @@ def compare(source: Folder, options: argparse.Namespace) -> Comparison:
         guidance = 0.0 if source.family.name == "z-image" else 4.0
     width, height = options.size
     request = Request(options.prompt, width, height, options.steps, guidance, seed=1)
-    comparison = Comparison(options.programs, options.device, options.precision, options.offload)
+    comparison = Comparison(
+        options.programs, options.device, options.precision, options.offload, options.seeds
+    )
     latents = comparison.dit(source, request, comparison.text(source, request))
     with source.component("vae") as pipe:
         vae = pipe.vae

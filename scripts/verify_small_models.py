@@ -43,8 +43,8 @@ def compare_text(comparison: Comparison, qwen: Path, folder: Path) -> None:
 def compare_autoencoder(comparison: Comparison, folder: Path) -> None:
     vae = diffusers.AutoencoderKL.from_pretrained(folder)
     picture = Image.open(ROOT / "tests" / "data" / "inputs" / "picture.png").resize((160, 96))
-    latent = autoencoders.encode(vae, np.asarray(picture))
-    comparison.vae(vae, folder, {"f32": latent, "bf16": latent})
+    latents = autoencoders.encode(vae, np.asarray(picture))[None]
+    comparison.vae(vae, folder, {"f32": latents, "bf16": latents})
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -73,6 +73,7 @@ class Comparison:
     device: str
     precisions: list[str]
     offload: bool = False
+    seeds: int = 1  # the DiT's and the picture's errors are taken over this many together
     rows: list[Row] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
 
@@ -93,6 +94,9 @@ class Comparison:
     def _unquantised(self) -> list[str]:
         """Only the DiT runs in fp8."""
         return sorted({"bf16" if name == "fp8" else name for name in self.precisions})
+
+    def _each_seed(self, request: Request) -> list[Request]:
+        return [replace(request, seed=request.seed + i) for i in range(self.seeds)]
 
     def _judge(
         self, stage: str, precision: str, peers: Results, run: Callable[[], np.ndarray]
@@ -157,13 +161,14 @@ class Comparison:
         return embeddings
 
     def dit(self, source: Folder, request: Request, embeddings: dict[str, list[Tensor]]) -> Results:
-        """Returns the latents of PyTorch's whole runs, in each precision from the prompt on."""
+        """Returns the latents of PyTorch's whole runs, [seeds, channels, h, w], in each precision
+        from the prompt on."""
         latents, chained = self._peer_dit(source, request, embeddings)
-        sampling = bulkhead.Sampling(**request.sampling())
+        samplings = [bulkhead.Sampling(**each.sampling()) for each in self._each_seed(request)]
 
         def run(worker: bulkhead.Worker) -> np.ndarray:
-            prompts = map(_shared, embeddings["f32"])
-            return worker.denoise(sampling, *prompts).tensors[0].numpy()
+            prompts = [_shared(rows) for rows in embeddings["f32"]]
+            return np.stack([worker.denoise(s, *prompts).tensors[0].numpy() for s in samplings])
 
         self._each_worker("dit", "dit", source.path, self.precisions, latents, run)
         return chained
@@ -173,37 +178,42 @@ class Comparison:
     ) -> tuple[Results, Results]:
         family = source.family
         with source.component("transformer") as pipe:
+
+            def denoise(prompts: list[Tensor]) -> Tensor:
+                return torch.stack(
+                    [family.denoise(pipe, r, prompts) for r in self._each_seed(request)]
+                )
+
             model = self._convertible(pipe.transformer, family.blocks(pipe.transformer))
             model.use("f32")
-            latents = {"f32": family.denoise(pipe, request, embeddings["f32"])}
+            latents = {"f32": denoise(embeddings["f32"])}
             print(f"the DiT's largest product is {model.peak_activation():.3g}")
             chained = dict(latents)
             for precision in set(self.precisions) - {"f32"}:
                 model.use(precision)
-                latents[precision] = family.denoise(pipe, request, embeddings["f32"])
-                chained[precision] = family.denoise(pipe, request, embeddings["bf16"])
+                latents[precision] = denoise(embeddings["f32"])
+                chained[precision] = denoise(embeddings["bf16"])
         return latents, chained
 
     def vae(self, vae: Any, path: Path, latents: Results) -> Results:
         """Returns PyTorch's picture of each latent, decoded in that latent's precision."""
         model = self._convertible(vae, [])
         decoded, encoded, pictures = {}, {}, {}
-        for precision, latent in latents.items():
+        exact = latents["f32"][0]
+        for precision, each_seed in latents.items():
             model.use(precision)
-            decoded[precision] = autoencoders.decode(vae, latents["f32"]).clamp(-1, 1)
+            decoded[precision] = autoencoders.decode(vae, exact).clamp(-1, 1)
             pixels = autoencoders.to_pixels(decoded["f32"])
             encoded[precision] = autoencoders.encode(vae, pixels)
             pictures[precision] = _from_pixels(
-                autoencoders.to_pixels(autoencoders.decode(vae, latent))
+                np.stack([autoencoders.to_pixels(autoencoders.decode(vae, z)) for z in each_seed])
             )
         for results in (decoded, encoded):
             if "fp8" in results:
                 results["bf16"] = results["fp8"]
 
         def decode(worker: bulkhead.Worker) -> np.ndarray:
-            return (
-                worker.decode(_shared(latents["f32"]), floats=True).tensors[0].numpy().clip(-1, 1)
-            )
+            return worker.decode(_shared(exact), floats=True).tensors[0].numpy().clip(-1, 1)
 
         def encode(worker: bulkhead.Worker) -> np.ndarray:
             return worker.encode_image(bulkhead.SharedTensor.from_array(pixels)).tensors[0].numpy()
@@ -218,10 +228,11 @@ class Comparison:
                 output = Path(folder) / "picture.png"
                 command = [self.programs / "bulkhead", "generate", *request.flags(), "-o", output]
                 command += ["--model", model, "--device", self.device, "--precision", precision]
-                command += ["--no-cpu-fallback", "--", request.prompt]
+                command += ["--count", self.seeds, "--no-cpu-fallback", "--", request.prompt]
                 done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
                 if done.returncode:
                     raise ValueError(done.stderr.strip())
-                return _from_pixels(np.asarray(Image.open(output))).numpy()
+                paths = sorted(Path(folder).iterdir(), key=lambda path: (len(path.name), path))
+                return _from_pixels(np.stack([np.asarray(Image.open(p)) for p in paths])).numpy()
 
         self._judge("picture", precision, pictures, run)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FP8_MAX = 448.0
+ROW_MULTIPLE, LEAST_ROWS = 16, 64  # _scaled_mm has no row-wise kernel for some other counts
 
 
 def quantise_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,11 +17,13 @@ def quantise_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def fp8_linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
     """PyTorch's dynamic quantisation: e4m3 operands, with a scale for each row of both."""
-    rows, scales = quantise_rows(x.flatten(0, -2))
+    flat = x.flatten(0, -2)
+    lacking = max(-len(flat) % ROW_MULTIPLE, LEAST_ROWS - len(flat))
+    rows, scales = quantise_rows(F.pad(flat, (0, 0, 0, lacking)) if lacking else flat)
     product = torch._scaled_mm(
         rows, weight.T, scales, weight_scales.T, bias=bias, out_dtype=x.dtype, use_fast_accum=True
     )
-    return product.unflatten(0, x.shape[:-1])
+    return product[: len(flat)].unflatten(0, x.shape[:-1])
 
 
 def takes_fp8(path: str, layer: nn.Linear) -> bool:
