@@ -14,7 +14,8 @@ $(GPU_TESTS): $(BUILD)/tests/gpu/%: $(BUILD)/obj/tests/gpu/%.o $(BUILD)/obj/test
 test-gpu: test-packages
 	@$(MAKE) --no-print-directory all venv $(GPU_TESTS) $(TEST_PROGRAMS)
 	@set -e; for test in $(GPU_TESTS); do $$test; done
-	$(if $(wildcard tests/gpu/test_*.py),$(PYTHON) -m pytest -q tests/gpu --build $(BUILD) $(PYTEST_FLAGS))
+	$(PYTHON) -m pytest -q tests/gpu --build $(BUILD)
+	$(PYTHON) -m pytest -q tests/system/test_layouts.py --build $(BUILD) --device cuda:0 -n 3
 
 $(BUILD)/obj/tests/gpu/compile_kernels.o: CFLAGS += -fopenmp
 $(BUILD)/tests/gpu/compile_kernels: $(BUILD)/obj/tests/gpu/compile_kernels.o $(COMMON) \

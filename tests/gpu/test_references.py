@@ -4,7 +4,9 @@ import math
 
 import pytest
 
-from references import LEAST_PSNR_DB, MOST_STAGE_ERROR, CommandLine, each
+from references import LEAST_PSNR_DB, MOST_STAGE_ERROR, CommandLine, each, read_pixels
+from training.language import Scene
+from training.recognise import recognise
 
 # Of the error that diffusers itself makes in bf16.
 BF16_FACTOR = 1.5
@@ -41,3 +43,13 @@ def test_decode_is_as_close_as_diffusers(f32, bf16, case):
 def test_encode_is_as_close_as_diffusers(f32, bf16, case):
     assert f32.encode_error(case) <= MOST_STAGE_ERROR
     assert bf16.encode_error(case) <= BF16_FACTOR * case["bf16_encode_error"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("size", ["256x256", "768x512"])
+def test_the_demo_model_draws_what_it_is_asked_for(build, tmp_path, precision, size):
+    words = ["a red circle on a blue background", "--seed=1", "--size", size]
+    CommandLine(build, tmp_path, "cuda:0", precision).run(
+        "generate", *words, "-o", tmp_path / "a.png"
+    )
+    assert recognise(read_pixels(tmp_path / "a.png"))[0] == Scene("circle", "red", "blue")

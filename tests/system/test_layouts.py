@@ -48,12 +48,13 @@ from reference.metrics import psnr_db
 
 
 @pytest.fixture(scope="module")
-def render(build, tmp_path_factory):
+def render(build, device, tmp_path_factory):
     output = tmp_path_factory.mktemp("pictures") / "picture.png"
 
     def run(**source):
         command = [build / "bin" / "bulkhead", "generate", "a pear", "-o", output, "--seed", "5"]
-        command += ["--size", "32x32", "--steps", "2", "--device", "cpu", "--precision", "f32"]
+        command += ["--size", "32x32", "--steps", "2", "--device", device, "--precision", "f32"]
+        command += ["--no-cpu-fallback"]
         for key, path in source.items():
             command += ["--" + key.replace("_", "-"), path]
         result = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
