@@ -95,16 +95,22 @@ static bool fuse_residual(struct plan *p, int at)
     return true;
 }
 
+static void count_mentions(struct plan *p)
+{
+    for (int i = 0; i < p->node_count; i++)
+        for (int k = 0; k < NODE_VALS; k++)
+            p->buffers[node_val(&p->nodes[i], k)->buffer].mentions++;
+}
+
 /* The one node that makes `reader`'s first input, if no other node touches it; else NULL. */
 static struct node *private_producer(struct plan *p, int reader)
 {
     val x = p->nodes[reader].in[0];
 
-    if (!is_whole_temporary(p, x))
+    if (!is_whole_temporary(p, x) || p->buffers[x.buffer].mentions != 2)
         return NULL;
     int producer = next_touch(p, reader, -1, x.buffer);
-    if (producer < 0 || !same_place(p->nodes[producer].out, x) ||
-        next_touch(p, producer, -1, x.buffer) >= 0 || next_touch(p, reader, 1, x.buffer) >= 0)
+    if (producer < 0 || !same_place(p->nodes[producer].out, x))
         return NULL;
     return &p->nodes[producer];
 }
@@ -203,6 +209,7 @@ void plan_optimise(struct plan *p)
     drop_unused_nodes(p);
     for (int i = 0; i < p->node_count;)
         i += !fuse_residual(p, i);
+    count_mentions(p); /* the next loop moves the mentions that it asks about, and adds none */
     for (int i = 0; i < p->node_count && !plan_failed(p); i++) {
         if (p->nodes[i].op != OP_LINEAR)
             continue;

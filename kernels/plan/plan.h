@@ -68,6 +68,7 @@ struct buffer {
     int rows, cols; /* dense, so `cols` is the row stride of every val in it */
     bool is_port;
     uint64_t offset; /* in the ports' memory or in the arena; PLAN_ALIGN_BYTES-aligned */
+    int mentions;    /* by nodes, while the plan is optimised */
 };
 
 /* What an executor can do, which steers the passes. The callbacks may be NULL. */
