@@ -1,6 +1,7 @@
 #include "base/pool.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,16 +12,28 @@ struct pool_block {
     max_align_t bytes[];
 };
 
-void *pool_alloc(struct pool *pool, size_t count, size_t item_bytes)
+static void *add_block(struct pool *pool, uint64_t room_bytes, bool zeroed)
 {
-    uint64_t bytes = size_add(size_mul(count, item_bytes), sizeof(struct pool_block));
-    struct pool_block *block = bytes <= PTRDIFF_MAX ? calloc(1, bytes) : NULL;
+    uint64_t bytes = size_add(room_bytes, sizeof(struct pool_block));
 
+    if (bytes > PTRDIFF_MAX)
+        return NULL;
+    struct pool_block *block = zeroed ? calloc(1, bytes) : malloc(bytes);
     if (!block)
         return NULL;
     block->older = pool->newest;
     pool->newest = block;
     return block->bytes;
+}
+
+void *pool_alloc(struct pool *pool, size_t count, size_t item_bytes)
+{
+    return add_block(pool, size_mul(count, item_bytes), true);
+}
+
+void *pool_alloc_unset(struct pool *pool, size_t count, size_t item_bytes)
+{
+    return add_block(pool, size_mul(count, item_bytes), false);
 }
 
 char *pool_printf(struct pool *pool, const char *format, ...)

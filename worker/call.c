@@ -138,7 +138,7 @@ enum status call_floats(struct call *call, size_t count, float **out, struct err
 enum status call_input(struct call *call, const Bulkhead__Tensor *tensor, void **out,
                        struct error *err)
 {
-    *out = pool_alloc(&call->pool, tensor_bytes(tensor), 1);
+    *out = pool_alloc_unset(&call->pool, tensor_bytes(tensor), 1);
     return *out ? tensor_read(tensor, *out, err) : fail_no_memory(err);
 }
 

@@ -367,9 +367,11 @@ static enum status sample(struct sampler *s, const struct patch_set *patches, st
     TRY(admit(s, patches, err));
     if (call->request->rehearse)
         return ST_OK;
-    TRY(call_floats(call, s->values, &s->latent, err));
-    TRY(call_floats(call, s->values, &s->estimate, err));
-    TRY(call_floats(call, s->values, &s->spare, err));
+    s->latent = pool_alloc_unset(&call->pool, 3 * s->values, sizeof(float));
+    if (!s->latent)
+        return fail_no_memory(err);
+    s->estimate = s->latent + s->values;
+    s->spare = s->estimate + s->values;
 
     double start_ms = clock_ms();
     TRY(run_time(s, 0, err)); /* a GPU works on this while the noise is drawn */

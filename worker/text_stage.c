@@ -73,7 +73,8 @@ static size_t embedding_bytes(const struct text_encoder *encoder, const struct p
 }
 
 static enum status embed(const struct text_encoder *encoder, struct call *call,
-                         const struct prompt *prompt, size_t offset, struct error *err)
+                         const struct prompt *prompt, size_t offset, size_t output_bytes,
+                         struct error *err)
 {
     int skipped = encoder->format.skipped_tokens;
     float *rows, *rope;
@@ -85,6 +86,8 @@ static enum status embed(const struct text_encoder *encoder, struct call *call,
     TRY(call_write(call, prompt->plan, TEXT_EMBEDDINGS, rows, err));
     TRY(call_write(call, prompt->plan, TEXT_ROPE, rope, err));
     TRY(call_run(call, prompt->plan, err));
+    if (!call->output.bytes) /* its pages are reserved while a GPU computes */
+        TRY(call_create_output(call, output_bytes, err));
     TRY(call_read(call, prompt->plan, TEXT_HIDDEN, rows, err));
     call->done.compute_ms += clock_ms() - start_ms;
 
@@ -118,10 +121,9 @@ static enum status encode(const struct text_stage *text, struct call *call,
         return ST_OK;
 
     size_t first_bytes = embedding_bytes(encoder, &prompts[0]);
-    size_t second_bytes = work->guided ? embedding_bytes(encoder, &prompts[1]) : 0;
-    TRY(call_create_output(call, first_bytes + second_bytes, err));
-    TRY(embed(encoder, call, &prompts[0], 0, err));
-    return work->guided ? embed(encoder, call, &prompts[1], first_bytes, err) : ST_OK;
+    size_t all_bytes = first_bytes + (work->guided ? embedding_bytes(encoder, &prompts[1]) : 0);
+    TRY(embed(encoder, call, &prompts[0], 0, all_bytes, err));
+    return work->guided ? embed(encoder, call, &prompts[1], first_bytes, all_bytes, err) : ST_OK;
 }
 
 static enum status serve(struct stage *self, struct call *call, struct error *err)

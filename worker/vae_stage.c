@@ -81,7 +81,9 @@ static enum status read_latent(struct decoding *d, struct call *call, struct err
     TRY(call_input(call, d->work->latent, &planes, err));
     if (!floats_are_finite(planes, values))
         return fail(err, ST_INVALID, "the latent holds a non-finite value");
-    TRY(call_floats(call, values, &d->latent, err));
+    d->latent = pool_alloc_unset(&call->pool, values, sizeof(float));
+    if (!d->latent)
+        return fail_no_memory(err);
     floats_transpose(planes, channels, values / channels, d->latent);
     return ST_OK;
 }
