@@ -3,17 +3,16 @@
 #include "tests/support/simulator.h"
 #include "tests/support/testing.h"
 
-/* Z-Image-Turbo at 1024x1024 and 8 steps, as measured on an H100 with diffusers, its DiT and VAE
- * compiled. */
+/* Z-Image-Turbo at 1024x1024 and 8 steps, in bf16, as measured on an H100. */
 static struct scenario h100(const char *flags, unsigned jobs, unsigned jobs_open)
 {
     return (struct scenario){ .flags = flags,
                               .jobs = jobs,
                               .clients = 1,
                               .jobs_open = jobs_open,
-                              .text_ms = 45,
-                              .step_ms = 97.5,
-                              .vae_ms = 38.9,
+                              .text_ms = 4.5,
+                              .step_ms = 86.4,
+                              .vae_ms = 19.4,
                               .message_ms = 0.3 };
 }
 
@@ -109,9 +108,9 @@ static double delay_of_a_kill_ms(const char *flags)
 static void kill_costs_one_step_with_a_spare_and_one_restart_without(void **state)
 {
     (void)state;
-    assert_in_range(delay_of_a_kill_ms("--device cuda:0 --spare"), 97, 102);
+    assert_in_range(delay_of_a_kill_ms("--device cuda:0 --spare"), 86, 91);
     assert_in_range(delay_of_a_kill_ms("--device cuda:0") - SIMULATED_REAP_MS - SIMULATED_START_MS,
-                    97, 102);
+                    86, 91);
 }
 
 static void cpu_worker_has_a_process_only_while_it_is_needed(void **state)
