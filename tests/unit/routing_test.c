@@ -10,9 +10,9 @@ static struct scenario h100(const char *flags, unsigned jobs, unsigned jobs_open
                               .jobs = jobs,
                               .clients = 1,
                               .jobs_open = jobs_open,
-                              .text_ms = 4.5,
-                              .step_ms = 86.4,
-                              .vae_ms = 19.4,
+                              .text_ms = 4.6,
+                              .step_ms = 88,
+                              .vae_ms = 19.6,
                               .message_ms = 0.3 };
 }
 
@@ -108,9 +108,9 @@ static double delay_of_a_kill_ms(const char *flags)
 static void kill_costs_one_step_with_a_spare_and_one_restart_without(void **state)
 {
     (void)state;
-    assert_in_range(delay_of_a_kill_ms("--device cuda:0 --spare"), 86, 91);
+    assert_in_range(delay_of_a_kill_ms("--device cuda:0 --spare"), 88, 93);
     assert_in_range(delay_of_a_kill_ms("--device cuda:0") - SIMULATED_REAP_MS - SIMULATED_START_MS,
-                    86, 91);
+                    88, 93);
 }
 
 static void cpu_worker_has_a_process_only_while_it_is_needed(void **state)
