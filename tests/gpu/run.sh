@@ -34,7 +34,7 @@ gib_of() {
     *full_size_edit*7G*) echo 10 ;;
     *nor_streaming*flux2-klein-int8* | *nor_streaming*flux3*) echo 16 ;;
     *nor_streaming*) echo 25 ;; # streamed weights take about as much of the host
-    *full_size_edit*) echo 21 ;;
+    *full_size_edit* | *two_streams*klein*) echo 21 ;;
     *test_two_dit_workers* | *do_not_fit_together* | *split_guidance*lumina2*) echo 22 ;;
     *long_prompts*lumina2* | *tiles_test) echo 18 ;;
     *test_hosts_on_card.py*pinned*) echo 14 ;;

@@ -59,3 +59,35 @@ def test_a_lora_in_int8_does_what_it_does_in_bf16(build, tmp_path):
         assert server.workers("dit", precision="int8")
         assert base.pixels == again.pixels != ours.pixels
         assert psnr_db(ours.picture, expected) > psnr_db(base.picture, expected) + 6
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        ("random:flux2-klein", "bf16"),
+        ("random:flux2-klein", "int8"),
+        ("random:qwen-image:q4tp", "bf16"),
+    ],
+)
+def test_two_streams_take_a_lora_as_on_portable_kernels(build, tmp_path, model, precision):
+    """Hopper launches the image's and the text's products as one, but not packed or patched ones.
+    Each block here has another pair that is patched on one side, on the other, or on both."""
+    layers = ["to_v", "add_v_proj", "to_out.0", "to_add_out"]
+    draw, lora = np.random.default_rng(1).standard_normal, {}
+    for block, chosen in enumerate([layers[::2], layers[1::2], layers]):
+        for layer in chosen:
+            stem = f"transformer.transformer_blocks.{block}.attn.{layer}"
+            lora[f"{stem}.lora_A.weight"] = draw((16, 3072), np.float32) / 10
+            lora[f"{stem}.lora_B.weight"] = draw((3072, 16), np.float32) / 10
+    write_safetensors(tmp_path / "noise.safetensors", lora)
+    plain = JOB | {"width": 1024, "height": 1024}
+    adapted = plain | {"adapters": [{"name": "noise", "scale": 1}]}
+    flags = ["--model", model, "--precision", precision, "--lora-dir", tmp_path, *ON_THE_CARD]
+
+    def pictures(*kernels):
+        with Server(build, *flags, *kernels) as server:
+            return [server.connect().generate(**job).picture for job in (plain, adapted)]
+
+    ours, portable = pictures(), pictures("--portable-kernels", "--no-cudnn")
+    unlike = psnr_db(*portable)
+    assert min(map(psnr_db, ours, portable)) > unlike + 6
