@@ -32,8 +32,32 @@ static uint64_t clusters_across(const struct node *node)
     return ceil_div(ceil_div(node->as.linear.layer.weight->rows, tile_width(node)), CLUSTER);
 }
 
-/* In bf16, cuBLASLt's choice of tiles makes up for any epilogue but an activation or a rope. The
- * short products of a plan that has tall ones come here too, since they can be halves of pairs. */
+/* Before that is fused, or after. */
+static bool feeds_residual(const struct plan *plan, const struct node *linear)
+{
+    bool feeds = linear->in[LINEAR_ADD].buffer;
+
+    for (const struct node *node = linear; !feeds && node < plan->nodes + plan->node_count; node++)
+        feeds = node->op == OP_NORM && node->in[NORM_H].buffer == linear->out.buffer;
+    return feeds;
+}
+
+/* Whether the block has another residual of this shape, as an image and a text have one each. */
+static bool has_twin(const struct plan *plan, const struct weight *matrix)
+{
+    for (const struct node *node = plan->nodes; node < plan->nodes + plan->node_count; node++) {
+        const struct weight *other = node->op == OP_LINEAR ? node->as.linear.layer.weight : matrix;
+
+        if (other != matrix && other->block == matrix->block && other->rows == matrix->rows &&
+            other->cols == matrix->cols && feeds_residual(plan, node))
+            return true;
+    }
+    return false;
+}
+
+/* In bf16, cuBLASLt's choice of tiles makes up for any epilogue but an activation, a rope, or a
+ * residual that a twin shares the launch of. The short products of a plan that has tall ones come
+ * here too, since they can be halves of pairs. */
 static bool is_faster_here(const struct plan *plan, const struct node *node)
 {
     enum dtype operand = node->in[LINEAR_X].dtype;
@@ -43,7 +67,9 @@ static bool is_faster_here(const struct plan *plan, const struct node *node)
     if (operand == DT_I8)
         return true;
     return plan->nominal_rows >= MIN_ROWS &&
-           (operand == DT_F8_E4M3 || (operand == DT_BF16 && fused));
+           (operand == DT_F8_E4M3 ||
+            (operand == DT_BF16 && (fused || (node->in[LINEAR_ADD].buffer &&
+                                              has_twin(plan, node->as.linear.layer.weight)))));
 }
 
 bool hopper_product_takes(const struct card *card, const struct plan *plan, const struct node *node)
