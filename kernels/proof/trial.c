@@ -163,7 +163,7 @@ static double tolerance_of(const struct plan *plan)
             return INT8_TOLERANCE;
         if (node->op == OP_ATTENTION && plan->caps.quantised && !node->in[ATTEND_RANGES].buffer &&
             node->in[ATTEND_KV].rows >= INT8_SCORES_MIN_KEYS)
-            return INT8_SCORES_TOLERANCE;
+            return plan->caps.quantised == DT_I8 ? INT8_SCORES_TOLERANCE : FP8_TOLERANCE;
         if (node->out.dtype == DT_BF16 || node->sum.dtype == DT_BF16 ||
             (node_flops(node) > 0 && plan->caps.activation == DT_BF16))
             tolerance = BF16_TOLERANCE;

@@ -36,49 +36,78 @@ static struct cuda_executor *open_hopper(enum precision precision, const struct 
     return (struct cuda_executor *)executor;
 }
 
-static const char *const paths[] = { "glu", "rope", "pair", "whole wave", "residual" };
+struct sighting {
+    const char *source, *kind; /* NULL for any kind */
+    bool seen;
+};
 
-static void note_path(void *seen, const char *source, const char *kind)
+static void note_kind(void *context, const char *source, const char *kind)
 {
-    for (size_t i = 0; i < COUNT_OF(paths); i++)
-        if (!strcmp(source, "hopper_product.cu") && !strcmp(kind, paths[i]))
-            ((bool *)seen)[i] = true;
+    for (struct sighting *each = context; each->source; each++)
+        each->seen |= !strcmp(source, each->source) && (!each->kind || !strcmp(kind, each->kind));
 }
 
-/* The proof runs a case for every kind that a dry run of the cases shows. */
-static void the_proof_has_a_case_for_each_path_of_the_product(void **state)
+/* A dry run of the cases that have the word. The proof runs a case for every kind that it shows.
+ * `wanted` ends at one without a source. */
+static void survey(const char *word, enum precision precision, struct sighting *wanted)
 {
     struct pool pool = { 0 };
     struct weight_set set;
     struct op_case *cases;
-    struct cuda_executor *cuda;
+
+    succeed(cases_collect(&(struct case_choice){ .only = word, .large = true }, &pool, &cases, &set,
+                          &err));
+    struct cuda_executor *cuda = open_hopper(precision, &set);
+    if (!cuda) {
+        pool_release(&pool);
+        skip();
+        return;
+    }
+    cuda->card.observer = note_kind;
+    cuda->card.observer_context = wanted;
+    for (struct op_case *c = cases; c < cases + set.blocks; c++) {
+        struct plan plan;
+        const struct plan *list[] = { &plan };
+
+        case_record(c, &cuda->base.caps, &plan);
+        succeed(plan_finish(&plan, &err));
+        struct admission admission = case_admission(&c->draw, list);
+        succeed(cuda_rehearse(cuda, &admission, &err));
+        plan_release(&plan);
+    }
+    cuda->base.close(&cuda->base);
+    pool_release(&pool);
+}
+
+static void the_proof_has_a_case_for_each_path_of_the_product(void **state)
+{
+    static const char *const paths[] = { "glu", "rope", "pair", "whole wave", "residual" };
 
     (void)state;
-    succeed(cases_collect(&(struct case_choice){ .only = "linear", .large = true }, &pool, &cases,
-                          &set, &err));
-    for (size_t p = 0; p < COUNT_OF(precisions) && (cuda = open_hopper(precisions[p], &set)); p++) {
-        bool seen[COUNT_OF(paths)] = { 0 };
+    for (size_t p = 0; p < COUNT_OF(precisions); p++) {
+        struct sighting wanted[COUNT_OF(paths) + 1] = { 0 };
 
-        cuda->card.observer = note_path;
-        cuda->card.observer_context = seen;
-        for (struct op_case *c = cases; c < cases + set.blocks; c++) {
-            struct plan plan;
-            const struct plan *list[] = { &plan };
-
-            case_record(c, &cuda->base.caps, &plan);
-            succeed(plan_finish(&plan, &err));
-            struct admission admission = case_admission(&c->draw, list);
-            succeed(cuda_rehearse(cuda, &admission, &err));
-            plan_release(&plan);
-        }
-        for (size_t i = 0; i < COUNT_OF(paths) - (precisions[p] == PRECISION_BF16); i++)
-            if (!seen[i])
+        for (size_t i = 0; i < COUNT_OF(paths); i++)
+            wanted[i] = (struct sighting){ "hopper_product.cu", .kind = paths[i] };
+        survey("linear", precisions[p], wanted);
+        for (size_t i = 0; i < COUNT_OF(paths); i++)
+            if (!wanted[i].seen)
                 fail_msg("no case takes the path \"%s\" in precision %d", paths[i], precisions[p]);
-        cuda->base.close(&cuda->base);
     }
-    pool_release(&pool);
-    if (!cuda)
-        skip();
+}
+
+static void attention_is_rounded_no_further_than_its_precision_allows(void **state)
+{
+    (void)state;
+    for (size_t p = 0; p < COUNT_OF(precisions); p++) {
+        struct sighting wanted[] = { { .source = "attention_codes.cu" },
+                                     { .source = "hopper_flash_fp8.cu" },
+                                     { 0 } };
+
+        survey("attention", precisions[p], wanted);
+        assert_int_equal(wanted[0].seen, precisions[p] != PRECISION_BF16);
+        assert_int_equal(wanted[1].seen, precisions[p] == PRECISION_FP8);
+    }
 }
 
 /* Adds to ways[id] a bit for each way in which the plan rounds a product with that weight. */
@@ -165,12 +194,13 @@ int main(void)
         { .model = "random:krea2" },
         { .model = "random:moss-image" },
     };
-    struct CMUnitTest tests[1 + COUNT_OF(sources)] = {
+    struct CMUnitTest tests[2 + COUNT_OF(sources)] = {
         cmocka_unit_test(the_proof_has_a_case_for_each_path_of_the_product),
+        cmocka_unit_test(attention_is_rounded_no_further_than_its_precision_allows),
     };
 
     for (size_t i = 0; i < COUNT_OF(sources); i++)
-        tests[1 + i] = (struct CMUnitTest){ sources[i].model,
+        tests[2 + i] = (struct CMUnitTest){ sources[i].model,
                                             a_prompt_is_rounded_alike_alone_and_in_a_guided_pair,
                                             .initial_state = &sources[i] };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -84,6 +84,31 @@ static void record_loud_keys(struct draw *d, int variant)
                            (struct attention){ .heads = { HEADS, HEADS, SIZE } }));
 }
 
+/* In each head one key takes half of the weight, and thousands with like values share the rest.
+ * e4m3 loses those if it weighs them against the one, or if the tensor cores sum them all. */
+static void record_sink(struct draw *d, int variant)
+{
+    enum { HEADS = 4, SIZE = 128, KEYS = 16500 };
+    val q = draw_input(d, AS_F32, 300, HEADS * SIZE, 0, 0.1f);
+    bool is_new = !d->inputs[1];
+    val kv = draw_input(d, AS_F32, KEYS, 2 * HEADS * SIZE, 0, 0.3f);
+
+    (void)variant;
+    for (int head = 0; head < HEADS && is_new; head++) {
+        int sink = head * (KEYS - 1) / (HEADS - 1);
+
+        for (int row = 0; row < q.rows; row++)
+            *draw_value(d, q, row, head * SIZE) = 11;
+        *draw_value(d, kv, sink, head * SIZE) = 10;
+        for (int i = 0; i < KEYS * SIZE; i++)
+            *draw_value(d, kv, i / SIZE, (HEADS + head) * SIZE + i % SIZE) += i / SIZE != sink;
+    }
+    draw_name(d, "attention over a sink and a long tail");
+    q = op_convert(d->plan, q, DT_NONE);
+    output(d, op_attention_over(d->plan, q, op_convert(d->plan, kv, DT_NONE), (val){ 0 },
+                                (struct attention){ .heads = { HEADS, HEADS, SIZE } }));
+}
+
 static void record_attention_over(struct draw *d, int variant)
 {
     /* Between them: both tile heights of each head. */
@@ -443,7 +468,9 @@ static double tolerance_in(enum precision precision, const struct tile_case *c)
     if (c->record == record_product || c->record == record_rope || c->record == record_streams ||
         c->record == record_pairs)
         return precision == PRECISION_FP8 ? FP8_TOLERANCE : INT8_TOLERANCE;
-    return c->record == record_conv || c->record == record_band ? 0 : INT8_SCORES_TOLERANCE;
+    if (c->record == record_conv || c->record == record_band)
+        return 0;
+    return precision == PRECISION_FP8 ? FP8_TOLERANCE : INT8_SCORES_TOLERANCE;
 }
 
 static void agrees_with_f32(void **state)
@@ -507,6 +534,7 @@ static int make_references(void **state)
         { record_band, 1, true },       { record_attention_over, 16, true },
         { record_off_centre, 3, true }, { record_loud_keys, 1, true },
         { record_streams, 1, true },    { record_pairs, 10, true },
+        { record_sink, 1, true },
     };
 
     (void)state;

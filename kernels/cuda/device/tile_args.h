@@ -7,15 +7,21 @@ enum { HOPPER_SHARED_BYTES = 227 << 10, WGMMA_ROWS = 64 };
 
 /* Queries and centred keys in rotated int8. Each head takes CODE_ROW_BYTES of a row, whatever its
  * size. A code of q times one of k, times their scales, is a score's share in powers of two.
- * Beside each scale is the scaled length of the query, or of the tile's longest key. */
-struct score_codes {
-    struct tensor q, k;
+ * Beside each scale is the scaled length of the query, or of the tile's longest key.
+ *
+ * hopper_flash_fp8.cu needs no lengths. It has the values in e4m3, with each tile's scale beside
+ * its keys'. They lie on their side, as [heads][tiles][size + VALUE_EXTRA_ROWS][FP8_FLASH_KEYS].
+ * The first extra row is 1 for each key that exists and all else is 0, so that their product also
+ * sums the weights as they were rounded. value_key() in attention_codes.cu orders a tile's keys. */
+struct attention_codes {
+    struct tensor q, k, v;
     unsigned long long q_scales; /* f32 [heads][queries][2] */
     unsigned long long k_scales; /* f32 [heads][tiles of keys][2] */
     unsigned long long centres;  /* f32 [heads][size], taken off the keys */
 };
 
 enum { CODE_ROW_BYTES = 128, CODE_THREADS = 256 };
+enum { FP8_FLASH_GROUPS = 2, FP8_FLASH_KEYS = CODE_ROW_BYTES, VALUE_EXTRA_ROWS = 8 };
 
 /* One sequence. A row of kv holds the key heads, then the value heads. */
 struct attention_args {
@@ -25,7 +31,7 @@ struct attention_args {
     int query_heads, kv_heads, size;
     int causal;
     float scale, softcap;
-    struct score_codes codes; /* or zeros */
+    struct attention_codes codes; /* or zeros */
 };
 
 enum {

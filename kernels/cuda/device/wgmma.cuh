@@ -134,4 +134,36 @@ DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
 DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
+
+/* Sets sums that wgmma_int8 goes on with to the bits of an e4m3 product. PTX keeps products of one
+ * shape in order, and the two have one. */
+DEVICE void wgmma_fp8_bits(u32 (&sums)[64], u64 left, u64 right)
+{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" NAMES_128 "}, "
+                 "%64, %65, 0, 1, 1;" : SUMS_128("=r") : "l"(left), "l"(right));
+}
+
+/* An e4m3 product of eight more columns than N, with `left` in registers and `right` as
+ * [columns][depth]. Unless it GOES_ON it reads no sums, which then need no registers before it. */
+#define FP8_GATHER(N, WIDER, as, MORE_NAMES, A, B, C, D, E, F) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDER "k32.f32.e4m3.e4m3 " \
+                 "{" NAMES_##N MORE_NAMES "}, {%" #B ", %" #C ", %" #D ", %" #E "}, %" #F \
+                 ", %" #A ", 1, 1;" \
+                 : SUMS_##N(as), as(sums[N / 2]), as(sums[N / 2 + 1]), as(sums[N / 2 + 2]), \
+                   as(sums[N / 2 + 3]) \
+                 : "n"((int)GOES_ON), "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), \
+                   "l"(right))
+#define DEFINE_FP8_GATHER(N, WIDER, ...) \
+    template <bool GOES_ON> \
+    DEVICE void wgmma_fp8_gather(float (&sums)[WIDER / 2], const u32 (&left)[4], u64 right) \
+    { \
+        if constexpr (GOES_ON) \
+            FP8_GATHER(N, WIDER, "+f", __VA_ARGS__); \
+        else \
+            FP8_GATHER(N, WIDER, "=f", __VA_ARGS__); \
+    }
+
+DEFINE_FP8_GATHER(64, 72, ", %32, %33, %34, %35", 36, 37, 38, 39, 40, 41)
+DEFINE_FP8_GATHER(96, 104, ", %48, %49, %50, %51", 52, 53, 54, 55, 56, 57)
+DEFINE_FP8_GATHER(128, 136, ", %64, %65, %66, %67", 68, 69, 70, 71, 72, 73)
 /* clang-format on */

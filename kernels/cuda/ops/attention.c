@@ -3,9 +3,9 @@
 #include <stdio.h>
 
 #include "base/size.h"
+#include "kernels/cuda/ops/attention_codes.h"
 #include "kernels/cuda/ops/cudnn_attention.h"
 #include "kernels/cuda/ops/hopper.h"
-#include "kernels/cuda/ops/int8_scores.h"
 #include "kernels/cuda/ops/ops.h"
 #include "kernels/plan/executor.h"
 
@@ -56,7 +56,14 @@ static bool suits_int8_scores(const struct card *card, const struct node *node, 
 
     return card->quantised && keys >= INT8_SCORES_MIN_KEYS && !has_ranges(node) &&
            hopper_tiling(card, how) && how->heads.size <= CODE_ROW_BYTES &&
-           card_trusts(card, "int8_scores.cu");
+           card_trusts(card, "attention_codes.cu");
+}
+
+/* Values in e4m3 add little to fp8's error, but int8 has no room for them. */
+static bool suits_fp8_values(const struct card *card, const struct node *node, int keys)
+{
+    return card->quantised == DT_F8_E4M3 && suits_int8_scores(card, node, keys) &&
+           card_trusts(card, "hopper_flash_fp8.cu");
 }
 
 /* Whether q, k and v lie side by side in the same rows. */
@@ -84,6 +91,39 @@ static struct boxes code_boxes(struct tensor codes, int rows, int box_rows)
     return (struct boxes){ codes, { codes.stride, rows }, { CODE_ROW_BYTES, box_rows } };
 }
 
+/* Either of Hopper's kernels. */
+static enum status launch_mapped(const struct launch *at, const struct kernel_call *call,
+                                 struct attention_args *args, const struct boxes qkv[3],
+                                 struct error *err)
+{
+    CUtensorMap maps[3];
+
+    for (int i = 0; i < 3 && !at->dry_run; i++)
+        TRY(hopper_map(&qkv[i], &maps[i], err));
+    return launch_kernel(at, call, (void *[]){ args, &maps[0], &maps[1], &maps[2] }, err);
+}
+
+static enum status launch_fp8(const struct launch *at, const struct node *node,
+                              struct attention_args *args, struct error *err)
+{
+    uint64_t tiles = ceil_div(args->queries, FP8_FLASH_GROUPS * WGMMA_ROWS) * args->query_heads;
+    struct kernel_call call = hopper_call(at->card, FP8_FLASH_GROUPS * tiles, FP8_FLASH_GROUPS, 1);
+    char defines[16];
+
+    TRY(attention_codes_launch(at, args, launch_scratch(at, node), FP8_FLASH_KEYS, true, err));
+    const struct boxes qkv[] = {
+        code_boxes(args->codes.q, args->queries, WGMMA_ROWS),
+        code_boxes(args->codes.k, args->keys, FP8_FLASH_KEYS),
+        code_boxes(args->codes.v, args->kv_heads * attention_value_rows(args->size, args->keys),
+                   args->size + VALUE_EXTRA_ROWS),
+    };
+    snprintf(defines, sizeof defines, "HEAD=%d", args->size);
+    call.source = "hopper_flash_fp8.cu";
+    call.name = "hopper_flash_fp8";
+    call.defines = defines;
+    return launch_mapped(at, &call, args, qkv, err);
+}
+
 static enum status launch_groups(const struct launch *at, const struct node *node, int groups,
                                  struct attention_args *args, struct error *err)
 {
@@ -97,25 +137,19 @@ static enum status launch_groups(const struct launch *at, const struct node *nod
     struct boxes values = { args->kv, { kv_cols, args->keys }, { panel_cols, key_count } };
     struct boxes keys = values;
     struct kernel_call call = hopper_call(at->card, tiles, groups, 1);
-    CUtensorMap query_map, key_map, value_map;
     char defines[80];
 
     if (int8) {
-        TRY(int8_scores_launch(at, args, launch_scratch(at, node), key_count, err));
+        TRY(attention_codes_launch(at, args, launch_scratch(at, node), key_count, false, err));
         queries = code_boxes(args->codes.q, args->queries, WGMMA_ROWS);
         keys = code_boxes(args->codes.k, args->keys, key_count);
-    }
-    if (!at->dry_run) {
-        TRY(hopper_map(&queries, &query_map, err));
-        TRY(hopper_map(&keys, &key_map, err));
-        TRY(hopper_map(&values, &value_map, err));
     }
     snprintf(defines, sizeof defines, "HEAD=%d VALUES=%d GROUPS=%d KEYS=%d RANGES=%d INT8=%d",
              tiling->size, tiling->values, groups, key_count, args->ranges.address != 0, int8);
     call.source = "hopper_flash.cu";
     call.name = "hopper_flash";
     call.defines = defines;
-    return launch_kernel(at, &call, (void *[]){ args, &query_map, &key_map, &value_map }, err);
+    return launch_mapped(at, &call, args, (struct boxes[]){ queries, keys, values }, err);
 }
 
 /* Three warpgroups, or two where that saves enough of the last wave to make up for fetching more.
@@ -135,6 +169,8 @@ static int choose_groups(const struct card *card, const struct attention_args *a
 static enum status launch_hopper(const struct launch *at, const struct node *node,
                                  struct attention_args *args, struct error *err)
 {
+    if (suits_fp8_values(at->card, node, args->keys))
+        return launch_fp8(at, node, args, err);
     if (!hopper_tiling(at->card, &node->as.attention)->keys[1])
         return launch_groups(at, node, 2, args, err);
 
@@ -260,7 +296,8 @@ static uint64_t scratch_bytes(const struct card *card, const struct plan *plan,
     int keys = MAX(how->split, node->in[ATTEND_KV].rows - how->split);
 
     if (suits_tensor_cores(card, plan, node) && suits_int8_scores(card, node, keys))
-        return int8_scores_scratch_bytes(how->heads, length, keys);
+        return attention_codes_scratch_bytes(how->heads, length, keys,
+                                             suits_fp8_values(card, node, keys));
     if (!suits_tensor_cores(card, plan, node) || !suits_cudnn(card, node, length))
         return 0;
     return cudnn_scratch_bytes(how->heads, length);

@@ -1,7 +1,8 @@
-/* Attention's queries and keys in rotated int8, for heads of size HEAD; see struct score_codes.
- * Half a warp holds a head of one row. */
-// variant for sm_90: HEAD=128 KEYS=80
-// variant for sm_90: HEAD=96 KEYS=176
+/* Attention's queries and keys in rotated int8, and if FP8 is 1 its values in e4m3, for heads of
+ * size HEAD; see struct attention_codes. Half a warp holds a head of one row of q or k. */
+// variant for sm_90: HEAD=128 KEYS=80 FP8=0
+// variant for sm_90: HEAD=96 KEYS=176 FP8=0
+// variant for sm_90: HEAD=128 KEYS=128 FP8=1
 #include "kernels/cuda/device/rows.cuh"
 #include "kernels/cuda/device/softmax.cuh"
 
@@ -75,14 +76,14 @@ struct tile {
         }
     }
 
-    /* Returns the sum of the squares of the row's codes. */
+    /* Returns the sum of the squares of the row's codes, if lengths are wanted. */
     METHOD float store(const tensor &to, int item, float multiplier) const
     {
         int low = int8_quad(x[item].v, multiplier), high = int8_quad(x[item].v + 4, multiplier);
 
         if (count(item) > 0)
             *(int2 *)element<DT_I8>(to, row(item), head * CODE_ROW_BYTES + col) = { low, high };
-        return lanes_sum(add_squares(add_squares(0, high), low), LANES);
+        return FP8 ? 0 : lanes_sum(add_squares(add_squares(0, high), low), LANES);
     }
 };
 
@@ -116,17 +117,62 @@ DEVICE void round_keys(const attention_args &args, int head)
     largest = row_reduce<true>(largest);
     float multiplier = int8_multiplier(largest), scale = largest / INT8_MOST, squares = 0;
     EACH_ITEM squares = fmaxf(squares, own.store(args.codes.k, item, multiplier));
-    squares = row_reduce<true>(squares);
-    if (threadIdx.x == 0 && own.index < tiles)
-        ((float2 *)args.codes.k_scales)[head * tiles + own.index] = { scale,
-                                                                      scale * sqrtf(squares) };
+    if (!FP8)
+        squares = row_reduce<true>(squares);
+    if (threadIdx.x || own.index >= tiles)
+        return;
+    float2 &scales = ((float2 *)args.codes.k_scales)[head * tiles + own.index];
+    scales.x = scale;
+    if (!FP8)
+        scales.y = scale * sqrtf(squares);
 }
 
-/* blockIdx.x counts the heads of q and then those of k. */
+/* Which key of a tile lies at a place. Of each 16 scores a lane holds two pairs, eight keys apart,
+ * but as the next product's operand they count as four in a row. */
+DEVICE int value_key(int place)
+{
+    return (place & ~14) | (place & 2) << 2 | (place & 12) >> 1;
+}
+
+/* A thread turns a square of eight keys by eight columns on its side. */
+DEVICE void round_values(const attention_args &args, int head)
+{
+    constexpr int ITEMS = 8;
+    int tiles = tiles_of(args.keys, KEYS), index = gridDim.y - 1 - blockIdx.y;
+    int place = (threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8) * 8;
+    int col = (threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4) * 8;
+    i64 first_row = (i64)(head * tiles + index) * (HEAD + VALUE_EXTRA_ROWS);
+    auto key = [&](int item) { return index * KEYS + value_key(place) + value_key(item); };
+    run x[ITEMS], turned;
+    float largest = 0;
+
+    if (index >= tiles)
+        return;
+    EACH_ITEM x[item] =
+        load_run<DT_BF16, true>(args.kv, key(item), (args.kv_heads + head) * HEAD + col,
+                                key(item) < args.keys ? HEAD - col : 0);
+    EACH_ITEM EACH_VALUE largest = larger_magnitude(largest, x[item].v[i]);
+    largest = row_reduce<true>(nan_as_infinity(largest));
+    float multiplier = fp8_multiplier(largest);
+    EACH_VALUE
+    {
+        EACH_ITEM turned.v[item] = x[item].v[i] * multiplier;
+        store_run<DT_F8_E4M3, true>(args.codes.v, first_row + col + i, place, HEAD - col, turned);
+    }
+    EACH_ITEM turned.v[item] = col == 0 && key(item) < args.keys;
+    if (col / 8 < VALUE_EXTRA_ROWS)
+        store_run<DT_F8_E4M3, true>(args.codes.v, first_row + HEAD + col / 8, place, 8, turned);
+    if (threadIdx.x == 0)
+        ((float2 *)args.codes.k_scales)[head * tiles + index].y = largest / FP8_MAX;
+}
+
+/* blockIdx.x counts the heads of q, then those of k, and then those of v. */
 KERNEL void __launch_bounds__(CODE_THREADS) round_heads(const __grid_constant__ attention_args args)
 {
     if (blockIdx.x < args.query_heads)
         round_queries(args, blockIdx.x);
-    else
+    else if (!FP8 || blockIdx.x < args.query_heads + args.kv_heads)
         round_keys(args, blockIdx.x - args.query_heads);
+    else
+        round_values(args, blockIdx.x - args.query_heads - args.kv_heads);
 }
