@@ -55,9 +55,18 @@ static bool has_twin(const struct plan *plan, const struct weight *matrix)
     return false;
 }
 
-/* In bf16, cuBLASLt's choice of tiles makes up for any epilogue but an activation, a rope, or a
- * residual that a twin shares the launch of. The short products of a plan that has tall ones come
- * here too, since they can be halves of pairs. */
+/* In bf16 a fused residual pays where it lets a short text share the image's launch, and costs
+ * where the text is long. A prompt's length must not choose its kernels, so the bias stands in for
+ * it: the models that pad their text have none. */
+static bool gains_by_residual(const struct plan *plan, const struct node *node)
+{
+    const struct linear *layer = &node->as.linear.layer;
+
+    return node->in[LINEAR_ADD].buffer && layer->bias && has_twin(plan, layer->weight);
+}
+
+/* In bf16, cuBLASLt's choice of tiles makes up for most epilogues but an activation or a rope. The
+ * short products of a plan that has tall ones come here too, since they can be halves of pairs. */
 static bool is_faster_here(const struct plan *plan, const struct node *node)
 {
     enum dtype operand = node->in[LINEAR_X].dtype;
@@ -68,8 +77,7 @@ static bool is_faster_here(const struct plan *plan, const struct node *node)
         return true;
     return plan->nominal_rows >= MIN_ROWS &&
            (operand == DT_F8_E4M3 ||
-            (operand == DT_BF16 && (fused || (node->in[LINEAR_ADD].buffer &&
-                                              has_twin(plan, node->as.linear.layer.weight)))));
+            (operand == DT_BF16 && (fused || gains_by_residual(plan, node))));
 }
 
 bool hopper_product_takes(const struct card *card, const struct plan *plan, const struct node *node)
