@@ -468,9 +468,7 @@ static double tolerance_in(enum precision precision, const struct tile_case *c)
     if (c->record == record_product || c->record == record_rope || c->record == record_streams ||
         c->record == record_pairs)
         return precision == PRECISION_FP8 ? FP8_TOLERANCE : INT8_TOLERANCE;
-    if (c->record == record_conv || c->record == record_band)
-        return 0;
-    return precision == PRECISION_FP8 ? FP8_TOLERANCE : INT8_SCORES_TOLERANCE;
+    return c->record == record_conv || c->record == record_band ? 0 : INT8_SCORES_TOLERANCE;
 }
 
 static void agrees_with_f32(void **state)
